@@ -1,0 +1,1 @@
+"""Forward and backward of one segment for the built-in Keras cells."""

@@ -1,0 +1,1 @@
+"""Makes user code safe to run twice."""

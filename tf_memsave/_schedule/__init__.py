@@ -1,0 +1,1 @@
+"""Budgets and checkpoint plans: plain Python, no TensorFlow."""
