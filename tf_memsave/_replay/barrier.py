@@ -1,0 +1,30 @@
+"""An ordering barrier that both Grappler and XLA respect."""
+
+import contextlib
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_memsave import _internals_replay as _internals
+
+
+def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns the same values, none of them available before all of them are.
+
+    No optimiser merges or moves work across it. Under XLA a result is no longer a compile-time
+    constant, so keep shapes and axes out of it.
+    """
+    if not tensors or tf.executing_eagerly():
+        return list(tensors)
+    return list(_internals.optimization_barrier(list(tensors)))
+
+
+def _barrier_gradient(op: tf.Operation, *gradients: tf.Tensor | None) -> list[tf.Tensor | None]:
+    dense = [g for g in gradients if isinstance(g, tf.Tensor)]
+    ordered = iter(barrier(dense))
+    return [next(ordered) if isinstance(g, tf.Tensor) else g for g in gradients]
+
+
+# TensorFlow gives the op no gradient; if a later release does, that one stands.
+with contextlib.suppress(KeyError):
+    tf.RegisterGradient("XlaOptimizationBarrier")(_barrier_gradient)
