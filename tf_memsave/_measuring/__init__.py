@@ -1,0 +1,1 @@
+"""Reads the real memory and time of running code."""

@@ -1,0 +1,105 @@
+"""Asks the operating system and the C allocator how much memory this process holds."""
+
+import ctypes
+import functools
+import gc
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+# In a process started with these, every freed tensor goes back to the system at once, so that
+# resident memory follows live memory. They slow a step down.
+EAGER_RELEASE_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": "16384",
+    "MALLOC_MMAP_MAX_": "1000000",
+    # With oneDNN on, large tensors otherwise come from a pool that never shrinks.
+    "TF_USE_SYSTEM_ALLOCATOR": "1",
+}
+
+
+class _Mallinfo2(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    )
+
+
+@functools.cache
+def _c_function(name: str, returns: Any, *takes: Any) -> Callable[..., Any] | None:
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if library is None or not hasattr(library, name):
+        return None
+    return ctypes.CFUNCTYPE(returns, *takes)((name, library))
+
+
+def resident_bytes() -> int:
+    """The physical memory of the process, with what the allocator keeps for reuse."""
+    return psutil.Process().memory_info().rss
+
+
+def reset_peak_resident() -> bool:
+    """Restarts the kernel's record of the peak; False where the system cannot."""
+    try:
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+        peak_resident_bytes()
+    except (OSError, KeyError):
+        return False
+    return True
+
+
+def peak_resident_bytes() -> int:
+    """The most physical memory held since `reset_peak_resident` returned True."""
+    lines = pathlib.Path("/proc/self/status").read_bytes().splitlines()
+    fields = dict(line.partition(b":")[::2] for line in lines)
+    return int(fields[b"VmHWM"].split()[0]) * 1024
+
+
+def release_freed_memory() -> None:
+    """Collects garbage, and has the allocator give freed pages back to the system."""
+    gc.collect()
+    if trim := _c_function("malloc_trim", ctypes.c_int, ctypes.c_size_t):
+        trim(0)
+
+
+def allocated_bytes() -> int:
+    """The memory in use, without what the allocator keeps for reuse.
+
+    Only glibc 2.33 and later tells the two apart. Elsewhere this is `resident_bytes`.
+    """
+    return _glibc_bytes_in_use() if _glibc_counts_allocations() else resident_bytes()
+
+
+def _glibc_bytes_in_use() -> int:
+    mallinfo2 = _c_function("mallinfo2", _Mallinfo2)
+    if mallinfo2 is None:
+        return 0
+    info = mallinfo2()
+    return info.uordblks + info.hblkhd
+
+
+@functools.cache
+def _glibc_counts_allocations() -> bool:
+    # glibc's counters stand still when tcmalloc or jemalloc is preloaded, as on Colab.
+    before = _glibc_bytes_in_use()
+    untouched_block = bytes(2**27)
+    return _glibc_bytes_in_use() - before > len(untouched_block) // 2
+
+
+def resident_growth(step: Callable[[], object]) -> int:
+    """How far resident memory rises during one run of a warmed-up `step`.
+
+    The reference method of the benchmarks. It needs Linux, and a process that was started with
+    `EAGER_RELEASE_ENVIRONMENT`.
+    """
+    release_freed_memory()
+    if not reset_peak_resident():
+        raise OSError("This system keeps no resettable record of peak memory; that needs Linux.")
+    resting = resident_bytes()
+    step()
+    return max(peak_resident_bytes() - resting, 0)
