@@ -16,7 +16,7 @@ EAGER_RELEASE_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": "16384",
     "MALLOC_MMAP_MAX_": "1000000",
     # With oneDNN on, large tensors otherwise come from a pool that never shrinks.
-    "TF_USE_SYSTEM_ALLOCATOR": "1",
+    "TF_ONEDNN_USE_SYSTEM_ALLOCATOR": "1",
 }
 
 
