@@ -1,0 +1,1 @@
+"""Every workload beside its baselines and peers: `python -m benchmarks --help`."""

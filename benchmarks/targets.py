@@ -1,0 +1,72 @@
+"""The kinds of target that a row can have, and how each is judged."""
+
+import dataclasses
+import math
+
+TIME_FIGURES = ("seconds", "first_call_seconds", "planning_seconds")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Bounds on a row's `figure`, or on its ratio to another figure.
+
+    `over` is the figure to divide by, and `of` the row that has it: "self", "baseline", or a key.
+    """
+
+    text: str
+    figure: str
+    over: str | None = None
+    of: str = "self"
+    low: float = -math.inf
+    high: float = math.inf
+    inverted: bool = False
+
+    @property
+    def kind(self):
+        return "time" if self.figure in TIME_FIGURES else "memory"
+
+    def judge(self, own, others):
+        """The verdict on the figures `own`, or None if `others` lacks the row to compare with."""
+        value = own[self.figure]
+        if self.over:
+            other = own if self.of == "self" else others.get(self.of)
+            if other is None:
+                return None
+            pair = (value, other[self.over])
+            value = ratio(*reversed(pair)) if self.inverted else ratio(*pair)
+        return {"target": self.text, "value": value, "met": self.low <= value <= self.high}
+
+
+def ratio(numerator, denominator):
+    return numerator / max(denominator, 1e-6)  # A tiny step can read no memory at all.
+
+
+def less_memory(times):
+    return Target(f"{times}x less memory", "mib", "mib", "baseline", low=times, inverted=True)
+
+
+def memory_within(times, of):
+    return Target(f"at most {times}x the memory of {of}", "mib", "mib", of, high=times)
+
+
+def time_within(times, of="baseline"):
+    text = f"at most {times}x the time" + ("" if of == "baseline" else f" of {of}")
+    return Target(text, "seconds", "seconds", of, high=times)
+
+
+def at_most(bound, figure, text):
+    return Target(text, figure, high=bound)
+
+
+def _within_15_percent(text, figure, of):
+    return Target(f"{text} within 15%", figure, "mib", of, low=0.85, high=1.15)
+
+
+FIT_SPEEDUP = Target("1.5x as fast", "seconds", "seconds", "baseline", low=1.5, inverted=True)
+FIRST_CALL = Target(
+    "first call no slower", "first_call_seconds", "first_call_seconds", "baseline", high=1
+)
+WITHIN_BUDGET = Target("within the budget plus 10%", "held_mib", "budget_mib", high=1.1)
+PREDICTED = _within_15_percent("predicted peak", "predicted_mib", "self")
+PREDICTED_STOCK = _within_15_percent("predicted stock peak", "predicted_stock_mib", "baseline")
+MEASURED = _within_15_percent("`measure`", "mib", "baseline")

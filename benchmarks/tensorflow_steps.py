@@ -1,0 +1,118 @@
+"""Turns a workload into a step: eager, a graph, compiled by XLA, or `fit`."""
+
+import pkgutil
+import re
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_memsave as ms
+from benchmarks.step import Step
+from tf_memsave._measuring import meters
+from tf_memsave._schedule.budget import parse_budget
+
+_MIB = 2**20
+_FIT_BATCHES = 4
+
+
+def build(model, variant="stock", mode="graph", decorator=None, **options):
+    """The step of `model`, a "module:function" of `benchmarks.workloads`.
+
+    Args:
+        model: The workload.
+        variant: "stock", "ours", or "recompute_grad" for `tf.recompute_grad` placed by hand.
+        mode: "graph", "eager", "xla" or "fit".
+        decorator: The options of `checkpoint_gradients`, or None to go without it.
+        **options: For the workload. `memory_budget="smallest"` is the smallest that it accepts.
+    """
+    if options.get("memory_budget") == "smallest":
+        options["memory_budget"] = _smallest_budget(model, variant, options)
+    keras.utils.set_random_seed(0)
+    problem = pkgutil.resolve_name(f"benchmarks.workloads.{model}")(variant, **options)
+    step = _fit_step(problem) if mode == "fit" else _tape_step(problem, mode, decorator)
+    if decorator is not None:
+        step.memory_figures = lambda peak: _decorator_figures(problem, decorator, peak)
+    elif "memory_budget" in options:
+        step.memory_figures = lambda peak: _layer_figures(problem, options["memory_budget"], peak)
+    if gpus := meters.gpu_meters():
+        step.gpu_peak = lambda: _gpu_peak(gpus[0], step.run)
+    return step
+
+
+def gradient_function(problem):
+    def loss_and_gradients(*inputs):
+        with tf.GradientTape() as tape:
+            loss = problem.loss(*inputs)
+        return [loss, *tape.gradient(loss, problem.variables)]
+
+    return loss_and_gradients
+
+
+def _tape_step(problem, mode, decorator):
+    function = gradient_function(problem)
+    if decorator is not None:
+        function = ms.checkpoint_gradients(**decorator)(function)
+    if mode != "eager":
+        function = tf.function(function, jit_compile=mode == "xla" or None)
+
+    def run():
+        results = function(*problem.inputs)
+        results[0].numpy()  # A GPU runs behind the Python thread.
+        return results
+
+    return Step(run, lambda results: [tf.convert_to_tensor(result).numpy() for result in results])
+
+
+def _fit_step(problem):
+    """A short epoch. Under SGD, the change of the weights stands for the gradients."""
+    model, (x,) = problem.model, problem.inputs
+    targets = tf.fill([len(x), model.output_shape[-1]], 0.5)
+    batches = tf.data.Dataset.from_tensors((x, targets)).repeat(_FIT_BATCHES)
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    initial = model.get_weights()
+
+    def to_arrays(history):
+        changes = [after - before for after, before in zip(model.get_weights(), initial)]
+        return [np.array(history.history["loss"]), *changes]
+
+    return Step(lambda: model.fit(batches, shuffle=False, verbose=0), to_arrays)
+
+
+def _gpu_peak(gpu, run):
+    gpu.reset_peak()
+    resting = gpu.current()
+    run()
+    return gpu.peak() - resting
+
+
+def _smallest_budget(model, variant, options):
+    try:
+        build(model, variant, **options | {"memory_budget": 1}).run()
+    except (ValueError, tf.errors.InvalidArgumentError) as refusal:
+        if named := re.search(r"smallest budget that works is ([\d.]+\w+)", str(refusal)):
+            return named[1]
+        raise
+    raise AssertionError("A budget of one byte was accepted.")
+
+
+def _layer_figures(problem, memory_budget, peak_mib):
+    """A layer's budget leaves out the weights' gradients; these workloads' outputs are tiny."""
+    gradients_mib = sum(4 * np.prod(variable.shape) for variable in problem.variables) / _MIB
+    return _budget_figures(memory_budget, peak_mib - gradients_mib)
+
+
+def _decorator_figures(problem, decorator, peak_mib):
+    report = ms.inspect(gradient_function(problem), args=problem.inputs, **decorator)
+    return {
+        "predicted_mib": report.peak_bytes_after / _MIB,
+        "predicted_stock_mib": report.peak_bytes_before / _MIB,
+        **_budget_figures(decorator.get("memory_budget"), peak_mib),
+    }
+
+
+def _budget_figures(memory_budget, held_mib):
+    budget = parse_budget(memory_budget)
+    if budget is None or budget.size is None:
+        return {}
+    return {"budget_mib": budget.size / _MIB, "held_mib": float(held_mib)}
