@@ -1,0 +1,1 @@
+"""The parts of `losses.linear_cross_entropy`."""
