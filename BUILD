@@ -1,0 +1,75 @@
+# Third-party packages come from the Python on PATH, so activate an environment that has the `test`
+# extra, then: bazel test --test_env=PATH //...
+
+py_library(
+    name = "library",
+    srcs = glob(["tf_memsave/**/*.py"]),
+    data = ["tf_memsave/py.typed"],
+    imports = ["."],
+    visibility = ["//visibility:public"],
+)
+
+py_library(
+    name = "example_library",
+    srcs = glob(["examples/*.py"]),
+    deps = [":library"],
+)
+
+EXAMPLE_HELPERS = [
+    "examples/__init__.py",
+    "examples/*_files.py",
+]
+
+[
+    py_binary(
+        name = source[len("examples/"):-len(".py")],
+        srcs = [source],
+        deps = [":example_library"],
+    )
+    for source in glob(
+        ["examples/*.py"],
+        exclude = EXAMPLE_HELPERS,
+    )
+]
+
+py_library(
+    name = "benchmark_library",
+    srcs = glob(["benchmarks/**/*.py"]),
+    deps = [":library"],
+)
+
+py_binary(
+    name = "benchmark",
+    srcs = ["benchmarks/__main__.py"],
+    main = "benchmarks/__main__.py",
+    deps = [":benchmark_library"],
+)
+
+py_library(
+    name = "test_library",
+    testonly = True,
+    srcs = glob(["tests/**/*.py"]),
+    data = [
+        "README.md",
+        "pyproject.toml",
+    ] + glob([
+        "docs/**",
+        "tests/fixtures/**",
+    ]),
+    deps = [
+        ":benchmark_library",
+        ":example_library",
+    ],
+)
+
+[
+    py_test(
+        name = source[len("tests/"):-len(".py")],
+        timeout = "long",
+        srcs = ["tests/run_pytest.py"],
+        args = [source],
+        main = "tests/run_pytest.py",
+        deps = [":test_library"],
+    )
+    for source in glob(["tests/*_test.py"])
+]

@@ -1,0 +1,41 @@
+# Each target makes the virtual environment that it needs, .venv-NAME, from $(PYTHON).
+PYTHON ?= python3
+ARGS ?=
+
+# What each environment installs. The project itself is imported from the checkout.
+demo_packages = -e . charset-normalizer
+dev_packages = -e ".[test,lint]"
+benchmark_packages = -e ".[benchmarks,peers]"
+oldest_packages = -e ".[test]" $(shell sed -nE 's/^ +(keras|tensorflow)>=/\1==/p' setup.cfg)
+
+.PHONY: demo test test-oldest lint benchmark check-install clean
+.PRECIOUS: .venv-%/installed
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python -m examples.character_model --compare $(ARGS)
+
+test: .venv-dev/installed
+	.venv-dev/bin/python -m pytest -n 2 $(ARGS)
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+lint: .venv-dev/installed
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy tf_memsave
+	.venv-dev/bin/lint-imports
+
+benchmark: .venv-benchmark/installed
+	.venv-benchmark/bin/python -m benchmarks $(ARGS)
+
+check-install:
+	PYTHON=$(PYTHON) .ci/check-install
+
+clean:
+	rm -rf .venv-* .build dist *.egg-info
+
+.venv-%/installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $($*_packages)
+	touch $@
