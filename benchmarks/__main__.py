@@ -15,7 +15,7 @@ import tempfile
 
 import tqdm
 
-from benchmarks import catalog, results, rows, tables, workers
+from benchmarks import catalog, report, results, rows, tables, workers
 
 
 def parse_arguments(argv):
@@ -30,7 +30,7 @@ def parse_arguments(argv):
     add("--no-baselines", action="store_true", help="run only the rows named")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="change a shape or option")
     add("--jobs", type=int, default=1, help="memory figures to take at once on a CPU")
-    add("--output", default="build/benchmarks.json", help="the results file to write or update")
+    add("--output", default=results.DEFAULT_PATH, help="the results file to write or update")
     add("--verbose", action="store_true", help="show what the measured processes print")
     return parser.parse_args(argv)
 
@@ -106,7 +106,7 @@ def main(argv=None):
             [row for row in chosen if kind in row.kinds], kind, store, jobs, arguments.verbose
         )
     met = [verdict["met"] for _, entry in done for verdict in entry.get("verdicts", [])]
-    print(f"{sum(met)} of {len(met)} targets met. The results are in {arguments.output}.")
+    print(f"{sum(met)} of {len(met)} targets met. Wrote {report.write(arguments.output)}.")
     broken = {row.key for row, entry in done if not row.peer and results.is_broken(entry)}
     return f"Failed, or gave wrong gradients: {', '.join(sorted(broken))}" if broken else None
 

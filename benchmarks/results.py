@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from benchmarks.targets import ratio
 
+DEFAULT_PATH = "benchmark-results/benchmarks.json"
 GRADIENT_TOLERANCE = 2e-3
 MAIN_FIGURE = {"memory": "mib", "time": "seconds"}
 

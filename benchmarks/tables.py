@@ -44,6 +44,18 @@ def workloads(rows):
     return "\n\n".join(f"### {name}\n\n{markdown(header, body)}" for name, body in grouped.items())
 
 
+def limits(cases):
+    header = ("row", "cap", "longest that trained", "its peak, MiB", "shortest that failed")
+    body = [
+        (
+            *(key, case["cap"], f"{case['trained']:,}", _number(case["peak_mib"])),
+            f"{case['failed']:,}" if case["failed"] else "none tried failed",
+        )
+        for key, case in cases.items()
+    ]
+    return f"### Longest sequence under a memory cap\n\n{markdown(header, body)}"
+
+
 def markdown(header, body):
     lines = [header, ["---"] * len(header), *body]
     return "\n".join(
