@@ -17,7 +17,8 @@ py_library(
 
 EXAMPLE_HELPERS = [
     "examples/__init__.py",
-    "examples/*_files.py",
+    "examples/csv_*.py",
+    "examples/text_files.py",
 ]
 
 [

@@ -35,7 +35,7 @@ def all_rows():
         _plain("kalman", "loops:kalman", less_memory(10), time_within(1.4)),
         *(_mlp64(), _transformer8(), _resnet50()),
     ]
-    return [row for workload in workloads for row in workload.rows] + _planning()
+    return [row for workload in workloads for row in workload.rows] + _streaming() + _planning()
 
 
 def _with_stock(name, model, slow_onednn=False, slow_xla=True, **shape):
@@ -231,6 +231,21 @@ def _resnet50():
 def _budget(workload, size, *targets):
     options = {"memory_budget": size}
     workload.decorated(f"decorator-{size}", *targets, WITHIN_BUDGET, PREDICTED, options=options)
+
+
+def _streaming():
+    return [
+        Row(
+            f"streaming/{mode}" + "-varying-length" * varying,
+            {"mode": mode, "varying_length": varying},
+            targets=(at_most(5, "drift_mib", "under 5 MiB of drift"),),
+            function="streaming:drift",
+            kinds=MEMORY,
+            eager_release=False,
+        )
+        for mode in ("eager", "graph", "fit")
+        for varying in (False, True)
+    ]
 
 
 def _planning():
