@@ -80,7 +80,7 @@ def custom_gradient_in_a_loop():
 
     def body(i, x):
         h = x @ w
-        [y] = gradients.with_gradient([tf.sin(h)], [h], lambda dy: [dy[0] * h])
+        [y] = gradients.with_gradient([tf.sin(h)], [h], lambda dy, _: [dy[0] * h])
         return i + 1, y
 
     return lambda x: tf.while_loop(lambda i, _: i < 2, body, [0, x], maximum_iterations=2)[1], [w]
@@ -157,7 +157,7 @@ def by_rule(program, x):
     outputs, new_state = program([x], captured, state)
     program.write_state(new_state)
 
-    def backward(output_grads):
+    def backward(output_grads, wanted):
         *_, reserve = rule.forward([x], captured, state)
         arg_grads, captured_grads = rule.backward(reserve, captured, output_grads)
         return arg_grads + captured_grads
@@ -290,6 +290,44 @@ class ProgramTest(parameterized.TestCase):
         (_, unconnected), [sparse] = run(X)
         self.assertIsNone(unconnected)
         self.assertIsInstance(sparse, tf.IndexedSlices)
+
+    def test_an_output_without_a_gradient_is_left_out(self):
+        program = trace(lambda a: [a[0] * 2, tf.sqrt(a[0] * 0), *tf.unstack(a[0], 2)], [SPEC])
+        rule = program.differentiate([True], [])
+
+        @tf.function(input_signature=[SPEC])
+        def run(x):
+            outputs, _, reserve = rule.forward([x], [], [])
+            alone = rule.backward(reserve, [], [outputs[0], None, None, None])[0][0]
+            row = rule.backward(reserve, [], [None, outputs[1], outputs[2], None])[0][0]
+            return alone, row
+
+        alone, row = run(X)
+        np.testing.assert_allclose(alone, 4 * X)
+        self.assertEqual(row.shape, X.shape)
+
+    def test_added_losses_become_outputs(self):
+        layer = keras.layers.ActivityRegularization(l2=1.0)
+        layer(X)
+        [expected], original = layer.losses, keras.Layer.add_loss
+        program = program_of(layer)
+        self.assertIs(keras.Layer.add_loss, original)
+        self.assertEqual(program.loss_specs, [tf.TensorSpec([])])
+        program.add_losses(tf.function(lambda x: program([x], [], [])[0])(X)[1:])
+        np.testing.assert_allclose(layer.losses, [expected], rtol=1e-6)
+
+    def test_custom_gradient_learns_what_is_unused_and_unwanted(self):
+        x, constant, seen = tf.Variable(2.0), tf.constant(1.0), []
+
+        def backward(output_grads, wanted):
+            seen.extend([output_grads[1], wanted])
+            return [output_grads[0] * 7, None]
+
+        with tf.GradientTape() as tape:
+            value = x.read_value()
+            y, _ = gradients.with_gradient([value + 1, value + 2], [value, constant], backward)
+        self.assertEqual(tape.gradient(y, x), 7)
+        self.assertEqual(seen, [None, [True, False]])
 
     @parameterized.parameters(dense, keras_layers, control_flow, custom_gradient)
     def test_equal_computations_have_equal_signatures(self, case):

@@ -1,14 +1,15 @@
 """Private TensorFlow and Keras symbols that the replay package needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import backprop, record
-from tensorflow.python.framework import func_graph, ops, random_seed
+from tensorflow.python.eager import backprop, context, execute, forwardprop_util, record
+from tensorflow.python.framework import func_graph, op_def_registry, ops, random_seed
 from tensorflow.python.ops import (
     cond_v2,
     control_flow_util,
@@ -22,12 +23,19 @@ optimization_barrier = gen_xla_ops.xla_optimization_barrier
 FuncGraph = func_graph.FuncGraph
 copy_handle_data = handle_data_util.copy_handle_data
 variable_accessed = resource_variable_ops.variable_accessed
+op_def_of = op_def_registry.get
 DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
 
 gradient_function_of = ops.get_gradient_function
+run_gradient_function = backprop._gradient_function
 record_gradient = backprop.record_gradient
 record_operation = record.record_operation
 stop_recording = record.stop_recording
+is_any_tape_active = record.could_possibly_record
+is_watched = record.should_record_backprop
+
+eager_context = context.context
+skip_autograph = autograph.autograph_artifact
 
 
 def gradient_override(op: tf.Operation) -> Callable[..., Any] | None:
@@ -36,6 +44,26 @@ def gradient_override(op: tf.Operation) -> Callable[..., Any] | None:
 
 def override_gradient(op: tf.Operation, function: Callable[..., Any]) -> None:
     op._gradient_function = function
+
+
+def eager_id(tensor: tf.Tensor) -> int:
+    """Unlike `id`, never given to a later tensor."""
+    return tensor._id
+
+
+def erase_from_tapes(tensor: tf.Tensor) -> None:
+    """Has the active tapes drop the op that made an eager tensor which no op has used yet."""
+    pywrap_tfe.TFE_Py_TapeSetDeleteTrace(tensor._id)
+
+
+def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    return bool(forwardprop_util.pack_tangents(tensors).tangents)
+
+
+def run_eagerly(
+    op_type: str, output_count: int, inputs: Sequence[tf.Tensor], attrs: tuple[Any, ...]
+) -> list[tf.Tensor]:
+    return execute.quick_execute(op_type, output_count, inputs, attrs, context.context())
 
 
 def library_function(graph: tf.Graph, name: str) -> Any:
@@ -54,9 +82,20 @@ def loop_graphs(op: tf.Operation) -> list[tf.Graph]:
     return [while_v2._get_graph(op, part, f"_{part}_graph") for part in ("cond", "body")]
 
 
-def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, converted when called, unless the caller has switched AutoGraph off."""
-    return autograph.tf_convert(fn, ag_ctx.control_status_ctx())
+def with_autograph(fn: Callable[..., Any], always: bool = False) -> Callable[..., Any]:
+    """`fn`, converted when called: `always`, or unless the caller has switched AutoGraph off."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.tf_convert(fn, enabled if always else ag_ctx.control_status_ctx())
+
+
+def function_options(function: Any) -> dict[str, Any]:
+    """The arguments that a `tf.function` was made with."""
+    names = ("autograph", "jit_compile", "reduce_retracing")
+    return {name: getattr(function, f"_{name}") for name in names}
+
+
+def is_variable(handle: tf.Tensor) -> bool:
+    return len(handle_data_util.get_resource_handle_data(handle).shape_and_type) == 1
 
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec:

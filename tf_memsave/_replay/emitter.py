@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_memsave import _internals_replay as _internals
 from tf_memsave._replay import operations, randomness, variables
-from tf_memsave._replay.gradients import Gradient
+from tf_memsave._replay.gradients import Gradient, as_list
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +73,13 @@ class Emitter:
         with tf.control_dependencies(self._last_effect):
             return [r if isinstance(r, Slot) else tf.identity(r) for r in results]
 
+    def run_nested(self, ops: Sequence[tf.Operation], outputs: list[Gradient]) -> list[Gradient]:
+        """Like `run`, for outputs that may be None or sparse."""
+        flat = tf.nest.flatten(outputs, expand_composites=True)
+        copies = iter(self.run(ops, [t for t in flat if t is not None]))
+        flat = [None if t is None else next(copies) for t in flat]
+        return tf.nest.pack_sequence_as(outputs, flat, expand_composites=True)
+
     def value(self, tensor: tf.Tensor) -> Any:
         if id(tensor) not in self.values:
             self._require(tensor.op)
@@ -120,12 +127,13 @@ class Emitter:
                 pending.extend(missing)
             elif pending.pop() not in self._emitted:
                 self._emitted.add(op)
-                results = self._emit(op, [self.values[id(t)] for t in op.inputs])
+                results = self.emit(op, [self.values[id(t)] for t in op.inputs])
                 for output, result in zip(op.outputs, results):
                     if id(output) not in self.values:
                         self.values[id(output)] = result
 
-    def _emit(self, op: tf.Operation, inputs: list[Any]) -> Sequence[Any]:
+    def emit(self, op: tf.Operation, inputs: list[Any]) -> Sequence[Any]:
+        """Emits one op on the given inputs, and returns its outputs."""
         if op.type == "Placeholder":
             return [_captured_by(op)]
         if op.type in operations.EFFECTS:
@@ -156,9 +164,8 @@ class Emitter:
             gradient = functools.partial(self.child({}, {})._emit_gradient, op)
             _internals.override_gradient(copy, lambda _, *gradients: gradient(*gradients))
             _internals.record_operation(op.type, copy.outputs, list(copy.inputs), gradient)
-        elif copy.inputs and copy.outputs:
-            attrs = operations.flat_attrs(copy)
-            _internals.record_gradient(op.type, list(copy.inputs), attrs, copy.outputs)
+        else:
+            operations.record(copy)
         return copy.outputs
 
     def _emit_gradient(self, op: tf.Operation, *gradients: Gradient) -> list[Gradient]:
@@ -170,10 +177,7 @@ class Emitter:
         for outer, placeholder in graph.captures:
             is_traced = id(outer) in self.values or tf.is_symbolic_tensor(outer)
             inner.values[id(placeholder)] = inner.value(outer) if is_traced else outer
-        flat = tf.nest.flatten(results, expand_composites=True)
-        copies = iter(inner.run(graph.get_operations(), [t for t in flat if t is not None]))
-        flat = [None if t is None else next(copies) for t in flat]
-        return tf.nest.pack_sequence_as(results, flat, expand_composites=True)
+        return inner.run_nested(graph.get_operations(), results)
 
     def _emit_variable_op(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
         if op.type in ("Identity", "IdentityN"):
@@ -300,7 +304,7 @@ def trace_gradient(
         results = _internals.gradient_function_of(op)(op, *gradients)
         results = tf.nest.map_structure(
             lambda t: None if t is None else graph.capture(tf.convert_to_tensor(t)),
-            list(results) if isinstance(results, (list, tuple)) else [results],
+            as_list(results),
             expand_composites=True,
         )
     return graph, [g for g in gradients if g is not None], results

@@ -1,5 +1,6 @@
 """Custom gradients that die with their graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,32 +15,69 @@ def is_differentiable(dtype: tf.DType) -> bool:
     return dtype.is_floating or dtype.is_complex
 
 
+def as_list(gradients: Gradient | Sequence[Gradient]) -> list[Gradient]:
+    """The results of a gradient function, which may return a single one bare."""
+    return list(gradients) if isinstance(gradients, (list, tuple)) else [gradients]
+
+
 def with_gradient(
     outputs: Sequence[tf.Tensor],
     inputs: Sequence[tf.Tensor],
-    backward: Callable[[list[Any]], Sequence[Gradient]],
+    backward: Callable[[list[Any], list[bool]], Sequence[Gradient]],
 ) -> list[tf.Tensor]:
     """Returns `outputs`, whose gradients `backward` alone turns into those of `inputs`.
 
+    `backward` gets the outputs' gradients and, for each input, whether its gradient may be used.
+    A tape passes None for an unused output; `tf.gradients` passes zeros.
+
     `tf.custom_gradient` would do, but at each trace it adds its closure to a global registry.
     """
+    count, input_count = len(outputs), len(inputs)
+
+    def symbolic(_: tf.Operation, *gradients: Gradient) -> list[Gradient]:
+        given = [None if isinstance(g, list) else g for g in gradients[:count]]
+        return [None] * count + list(backward(given, [True] * input_count))
+
+    with _internals.stop_recording():
+        if tf.executing_eagerly():
+            results = [tf.raw_ops.Identity(input=output) for output in outputs]
+        else:
+            # `tf.gradients` follows edges, so the inputs must feed the op that has the gradient.
+            results = tf.identity_n([*outputs, *inputs])[:count]
+            _internals.override_gradient(results[0].op, symbolic)
+            for output, result in zip(outputs, results):
+                _internals.copy_handle_data(output, result)
+    _record(results, list(inputs), backward)
+    return results
+
+
+def _record(
+    outputs: list[tf.Tensor], inputs: list[tf.Tensor], backward: Callable[..., Sequence[Gradient]]
+) -> None:
+    if _internals.has_tangents(inputs):  # Forward mode transposes the whole of `backward`.
+        everything = [True] * len(inputs)
+        _internals.record_operation(
+            "CustomGradient", outputs, inputs, lambda *given: backward(list(given), everything)
+        )
+        return
+    wanted = [_internals.is_watched([tensor]) for tensor in inputs]
+    if not any(wanted):
+        return
+    # A tape makes up zeros for the unused outputs of an entry. So each output has an entry of its
+    # own, which leads to a token, and the token's entry runs once they have all had their turn.
+    arrived: dict[int, Gradient] = {}
     count = len(outputs)
 
-    def gradient(*gradients: Gradient) -> list[Gradient]:
-        return list(backward(list(gradients[:count])))
+    def collect(position: int, gradient: Gradient) -> list[tf.Tensor]:
+        arrived[position] = gradient
+        return [tf.zeros([])]
 
-    if tf.executing_eagerly():
-        with _internals.stop_recording():
-            results = [tf.raw_ops.Identity(input=output) for output in outputs]
-        _internals.record_operation("CustomGradient", results, list(inputs), gradient)
-        return results
+    def finish(_: tf.Tensor) -> Sequence[Gradient]:
+        return backward([arrived.pop(i, None) for i in range(count)], wanted)
 
-    # `tf.gradients` follows edges, so the inputs must be inputs of the op that has the gradient.
     with _internals.stop_recording():
-        results = tf.identity_n([*outputs, *inputs])
-    op = results[0].op
-    for source, result in zip(op.inputs, results):
-        _internals.copy_handle_data(source, result)
-    _internals.override_gradient(op, lambda _, *gradients: [None] * count + gradient(*gradients))
-    _internals.record_operation("CustomGradient", results[:count], list(inputs), gradient)
-    return results[:count]
+        token = tf.raw_ops.Identity(input=0.0)
+    _internals.record_operation("CustomGradient", [token], inputs, finish)
+    for position, output in enumerate(outputs):
+        entry = functools.partial(collect, position)
+        _internals.record_operation("CustomGradient", [output], [token], entry)

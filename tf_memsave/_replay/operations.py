@@ -26,8 +26,17 @@ REPEATABLE = frozenset(
     }
 )
 
-# Not marked stateful, yet they run Python or draw from a generator of their own.
-UNREPEATABLE = frozenset({"PyFuncStateless", "FractionalAvgPool", "FractionalMaxPool"})
+# Not marked stateful, yet they run Python, write in place or own a random generator.
+UNREPEATABLE = frozenset(
+    {
+        "FractionalAvgPool",
+        "FractionalMaxPool",
+        "InplaceAdd",
+        "InplaceSub",
+        "InplaceUpdate",
+        "PyFuncStateless",
+    }
+)
 
 
 def is_repeatable(op_def: Any) -> bool:
@@ -35,6 +44,10 @@ def is_repeatable(op_def: Any) -> bool:
     if op_def.name in REPEATABLE:
         return True
     return not op_def.is_stateful and op_def.name not in UNREPEATABLE
+
+
+def is_dense(tensor: tf.Tensor) -> bool:
+    return tensor.dtype not in (tf.variant, tf.resource)
 
 
 def has_attr(op: tf.Operation, name: str) -> bool:
@@ -130,6 +143,12 @@ def clone(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     for source, result in zip(op.outputs, copy.outputs):
         inherit_shape(source, result)
     return copy
+
+
+def record(op: tf.Operation) -> None:
+    """Shows an op to the active tapes, as its Python wrapper would have."""
+    if op.inputs and op.outputs and _internals.is_any_tape_active():
+        _internals.record_gradient(op.type, list(op.inputs), flat_attrs(op), op.outputs)
 
 
 def inherit_shape(source: tf.Tensor, result: tf.Tensor) -> None:

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_memsave import _internals_replay as _internals
-from tf_memsave._replay import operations, randomness, variables
+from tf_memsave._replay import losses, operations, randomness, variables
 from tf_memsave._replay.emitter import SEED, Emitter, Slot, bind
 from tf_memsave._replay.gradients import is_differentiable
 from tf_memsave._replay.pure import PureProgram
@@ -21,12 +22,18 @@ def trace(fn: Callable[[list[tf.Tensor]], Tensors], specs: Specs, name: str = "f
         ValueError: `fn` has an op that cannot be replayed. The message calls `fn` by `name`.
     """
 
-    def traced(*args: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.convert_to_tensor(output) for output in converted(list(args))]
+    loss_layers: list[keras.Layer] = []
 
-    converted = _internals.with_autograph(fn)
+    def traced(*args: tf.Tensor) -> list[tf.Tensor]:
+        with losses.collected() as added:
+            outputs = [tf.convert_to_tensor(output) for output in converted(list(args))]
+        loss_layers[:] = [layer for layer, _ in added]
+        return outputs + [loss for _, loss in added]
+
+    converted = _internals.with_autograph(fn, always=True)
     unnamed = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
-    return Program(tf.function(traced, autograph=False).get_concrete_function(*unnamed), name)
+    function = tf.function(traced, autograph=False).get_concrete_function(*unnamed)
+    return Program(function, name, loss_layers)
 
 
 @dataclasses.dataclass
@@ -63,9 +70,10 @@ class Program:
 
     Attributes:
         pure: the function alone, which keeps none of those alive.
+        loss_specs: the last of `output_specs`, one for each loss that a Keras layer added.
     """
 
-    def __init__(self, function: Any, name: str) -> None:
+    def __init__(self, function: Any, name: str, loss_layers: Sequence[keras.Layer]) -> None:
         graph = function.graph
         outer = function.captured_inputs
         arg_count = len(graph.inputs) - len(outer)
@@ -98,6 +106,8 @@ class Program:
         self.output_specs = self.pure.output_specs
         self.captured_specs = self.pure.captured_specs
         self.state_specs = self.pure.state_specs
+        self._loss_layers = list(loss_layers)
+        self.loss_specs = self.output_specs[len(self.output_specs) - len(loss_layers) :]
 
     def __call__(
         self, args: Tensors, captured: Tensors, state: Tensors, first_run: bool = True
@@ -122,6 +132,11 @@ class Program:
     def write_state(self, state: Tensors) -> None:
         for variable, value in zip(self._written.values(), state):
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+    def add_losses(self, values: Tensors) -> None:
+        """Hands each value, one for each of `loss_specs`, to the layer that added that loss."""
+        for layer, value in zip(self._loss_layers, values):
+            layer.add_loss(value)
 
     def _purify(self, graph: tf.Graph, arg_count: int, outer: Tensors) -> PureProgram:
         inner = graph.inputs[arg_count:]

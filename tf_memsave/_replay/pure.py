@@ -48,6 +48,5 @@ class PureProgram:
         key = tuple(args), tuple(captured)
         if key not in self._rules:
             specs = self.arg_specs, self.captured_specs, self.state_specs
-            replay = functools.partial(self, first_run=False)
-            self._rules[key] = Rule(replay, specs, [*args, *captured])
+            self._rules[key] = Rule(self, specs, [*args, *captured])
         return self._rules[key]

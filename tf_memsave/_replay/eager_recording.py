@@ -1,0 +1,120 @@
+"""Recomputation in eager mode: each op's tape entry is swapped for one that holds no tensor."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_memsave import _internals_replay as _internals
+from tf_memsave._replay import operations
+from tf_memsave._replay.gradients import Gradient, as_list
+from tf_memsave._replay.recording import Recording
+from tf_memsave._replay.steps import Region, Source, Step
+
+
+class EagerStep(Step):
+    """An op that has run eagerly."""
+
+    def __init__(
+        self,
+        region: Region,
+        sources: Sequence[Source],
+        op_type: str,
+        attrs: tuple[Any, ...],
+        inputs: Sequence[tf.Tensor],
+        outputs: Sequence[tf.Tensor],
+    ) -> None:
+        super().__init__(region, sources, outputs)
+        self._op_type, self._attrs = op_type, attrs
+        self._device = _internals.eager_context().device_name
+        self._is_taped = _internals.is_watched(outputs)
+        self._unwatched = tuple(i for i, x in enumerate(inputs) if not _internals.is_watched([x]))
+
+    def replace_tape_entry(self, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
+        for output in outputs:
+            _internals.erase_from_tapes(output)
+        if self._is_taped:
+            is_read = _read_by_gradient(self._op_type, len(inputs), len(outputs))
+            self.mark_read(inputs + outputs, is_read)
+            _internals.record_operation(self._op_type, outputs, inputs, self._backward)
+
+    def run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        pairs = zip(self._attrs[::2], self._attrs[1::2])
+        given = tuple(x for name, value in pairs if value is not None for x in (name, value))
+        with tf.device(self._device):
+            outputs = _internals.run_eagerly(self._op_type, len(self.outputs), inputs, given)
+        if self._is_taped:  # For gradients of gradients.
+            _internals.record_gradient(self._op_type, inputs, self._attrs, outputs)
+        return outputs
+
+    def _backward(self, *gradients: Gradient) -> Sequence[Gradient]:
+        tensors, _ = self.recall(gradients)
+        count = len(self.inputs)
+        inputs, outputs = tensors[:count], tensors[count:]
+        results = _internals.run_gradient_function(
+            self._op_type, self._attrs, count, inputs, outputs, gradients, self._unwatched, None
+        )
+        return as_list(results)
+
+
+class EagerRecording(Recording):
+    """Hears of each op just after it has run and the tapes have recorded it."""
+
+    identify = staticmethod(_internals.eager_id)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        context = _internals.eager_context()
+        callback = functools.partial(self._on_op, threading.get_ident())
+        context.add_op_callback(callback)
+        try:
+            yield
+        finally:
+            context.remove_op_callback(callback)
+
+    def _on_op(
+        self,
+        thread: int,
+        op_type: str | bytes,
+        inputs: Sequence[tf.Tensor],
+        attrs: tuple[Any, ...],
+        outputs: Sequence[tf.Tensor],
+        op_name: str | None = None,
+        graph: tf.Graph | None = None,
+    ) -> None:
+        # Replicas share one list of callbacks.
+        if graph is not None or thread != threading.get_ident() or not _is_replayable(op_type):
+            return
+        inputs, outputs = list(inputs), list(outputs)
+        if self.is_worth_replaying(inputs, outputs) and not _internals.has_tangents(inputs):
+            sources = [self.source_of(tensor) for tensor in inputs]
+            step = EagerStep(self.region, sources, str(op_type), tuple(attrs), inputs, outputs)
+            self.add(step, outputs)
+            step.replace_tape_entry(inputs, outputs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_replayable(op_type: str | bytes) -> bool:
+    # A name in bytes comes from the slow path, which tells the tapes only afterwards.
+    # A custom gradient hangs on an `Identity`, and a replay would lose it.
+    if isinstance(op_type, bytes) or op_type in ("Identity", "IdentityN"):
+        return False
+    op_def = _internals.op_def_of(op_type)
+    return op_def is not None and operations.is_repeatable(op_def)
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_by_gradient(op_type: str, input_count: int, output_count: int) -> tuple[bool, ...]:
+    """Which inputs and outputs an op's gradient reads: those that a tape holds on to."""
+    tensors = [tf.constant(np.zeros(1)) for _ in range(input_count + output_count)]
+    references = list(map(weakref.ref, tensors))
+    with tf.GradientTape() as tape:
+        tape.watch(tensors[:input_count])
+        _internals.record_gradient(op_type, tensors[:input_count], (), tensors[input_count:])
+    tensors.clear()
+    return tuple(reference() is not None for reference in references)

@@ -1,0 +1,83 @@
+"""`recompute`: gradient checkpointing for one function."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import tensorflow as tf
+
+from tf_memsave import _internals_replay as _internals
+from tf_memsave._replay.eager_recording import EagerRecording
+from tf_memsave._replay.graph_recording import GraphRecording
+from tf_memsave._replay.recording import Recording
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _Open(threading.local):
+    """This thread's unfinished recordings, by graph; the eager one is under None."""
+
+    def __init__(self) -> None:
+        self.recordings: dict[tf.Graph | None, Recording] = {}
+
+
+_open = _Open()
+
+
+def recompute(fn: Function) -> Function:
+    """Wraps `fn` so that its gradient recomputes its activations instead of keeping them.
+
+    Wrapping changes memory and time, and nothing else. The Python body runs once a call, with
+    whatever arguments it takes; the backward pass repeats only those of its ops that have no
+    state, from the values that the forward pass saw. This is the checkpointing of Chen et al.
+    2016, "Training Deep Nets with Sublinear Memory Cost".
+
+    >>> @ms.recompute
+    ... def block(x, power=2):
+    ...     return tf.exp(x) ** power
+    >>> x = tf.Variable(0.0)
+    >>> with tf.GradientTape() as tape:
+    ...     y = block(x, power=3)
+    >>> float(tape.gradient(y, x))
+    3.0
+
+    Args:
+        fn: a function, a method, a `tf.function` or any other callable.
+
+    Returns:
+        A function with the same arguments and results.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"fn={fn!r} is not callable. Pass the function itself and then call the result: "
+            "recompute(fn)(x), not recompute(fn(x))."
+        )
+    if isinstance(fn, tf.types.experimental.PolymorphicFunction):
+        # From outside, a `tf.function` is one op whose gradient keeps everything.
+        options = _internals.function_options(fn)
+        return tf.function(recompute(fn.python_function), fn.input_signature, **options)
+
+    # A layer's attributes are not copied: they would go stale.
+    @functools.wraps(fn, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly():
+            converted = _internals.with_autograph(fn)
+            return _record(tf.compat.v1.get_default_graph(), lambda: converted(*args, **kwargs))
+        if _internals.is_any_tape_active():
+            return _record(None, lambda: fn(*args, **kwargs))
+        return fn(*args, **kwargs)
+
+    return cast(Function, _internals.skip_autograph(wrapper))
+
+
+def _record(graph: tf.Graph | None, call: Callable[[], Any]) -> Any:
+    if graph in _open.recordings:
+        return _open.recordings[graph].call(call)
+    recording = EagerRecording() if graph is None else GraphRecording(graph)
+    _open.recordings[graph] = recording
+    try:
+        with recording.active():
+            return recording.call(call)
+    finally:
+        del _open.recordings[graph]

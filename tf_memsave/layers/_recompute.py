@@ -1,0 +1,83 @@
+"""A Keras layer that recomputes another in the backward pass."""
+
+import inspect
+from typing import Any
+
+import keras
+
+from tf_memsave._replay.recompute import recompute
+
+
+@keras.saving.register_keras_serializable(package="tf_memsave")
+class Recompute(keras.layers.Wrapper):
+    """Runs `layer`, and recomputes its activations in the backward pass instead of keeping them.
+
+    It takes the arguments of `layer` and gives the same results, gradients, losses, masks and
+    state. Wrap groups of layers: the input of each wrapper is what stays in memory (Chen et al.
+    2016, "Training Deep Nets with Sublinear Memory Cost").
+
+    >>> block = keras.Sequential([keras.layers.Dense(32, "relu"), keras.layers.Dense(4)])
+    >>> ms.layers.Recompute(block)(np.ones((2, 4), "float32")).shape
+    TensorShape([2, 4])
+
+    Args:
+        layer: a Keras layer or model. It stays available as the attribute `layer`.
+        **kwargs: the base layer's arguments, such as `name`.
+    """
+
+    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise ValueError(
+                f"Recompute needs Keras' TensorFlow backend, not {keras.backend.backend()!r}. "
+                "Set KERAS_BACKEND=tensorflow."
+            )
+        if not isinstance(layer, keras.Layer):
+            raise TypeError(
+                f"layer={layer!r} is not a Keras layer. Put several layers in a keras.Sequential, "
+                "or wrap a function with tf_memsave.recompute."
+            )
+        # Keras hands out masks and `training` by the parameter names of `call`.
+        self.call = _call_of(layer)
+        # Casting is left to `layer`, which may have a policy of its own.
+        kwargs.setdefault("dtype", layer.variable_dtype)
+        super().__init__(layer, **{**kwargs, "autocast": False})
+        self.supports_masking = layer.supports_masking
+        if kwargs.get("trainable") is False:
+            layer.trainable = False
+
+    def build(self, *shapes: Any, **named_shapes: Any) -> None:
+        # Keras passes no shapes to this signature: `layer` then builds itself when it is called.
+        if (shapes or named_shapes) and not self.layer.built:
+            self.layer.build(*shapes, **named_shapes)
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return {"layer": self.layer.get_build_config()} if self.built else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if config["layer"] and not self.layer.built:
+            self.layer.build_from_config(config["layer"])
+        self.build()
+
+    def compute_output_shape(self, *shapes: Any, **named_shapes: Any) -> Any:
+        return self.layer.compute_output_shape(*shapes, **named_shapes)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        # The results of `layer` belong to its own node; the wrapper's node needs new ones.
+        return keras.tree.map_structure(_unattached, self.layer(*args, **kwargs))
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        return self.layer.compute_mask(inputs, previous_mask)
+
+
+def _call_of(layer: keras.Layer) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return recompute(layer)(*args, **kwargs)
+
+    call.__signature__ = inspect.signature(layer.call)  # type: ignore[attr-defined]
+    return call
+
+
+def _unattached(output: Any) -> Any:
+    if not isinstance(output, keras.KerasTensor):
+        return output
+    return keras.KerasTensor(output.shape, output.dtype, sparse=output.sparse, ragged=output.ragged)
