@@ -35,9 +35,12 @@ class Budget:
 
     def refusal(self, subject: str, smallest: int) -> ValueError:
         """The error for a budget below `smallest`; `subject` names the work and its shapes."""
-        return ValueError(
-            f"{self} is too small for {subject}. The smallest budget that works is "
-            f"{format_size(smallest)}. Raise it, or lower the batch size."
+        return ValueError(self.refusal_text(subject, format_size(smallest)))
+
+    def refusal_text(self, subject: str, smallest: str) -> str:
+        return (
+            f"{self} is too small for {subject}. The smallest budget that works is {smallest}. "
+            "Raise it, or lower the batch size."
         )
 
 
