@@ -1,0 +1,116 @@
+"""Runs many steps of a program in one XLA call, which is much faster when its ops are small."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_memsave._loops import totals
+from tf_memsave._loops.kernel import Gradients, Index, Inputs, Kernel, Layout, Segment, Tensors
+from tf_memsave._loops.program_kernel import ProgramKernel
+from tf_memsave._loops.segments import map_present, over_steps
+from tf_memsave._loops.shapes import bytes_of
+from tf_memsave._loops.traces import call_traced
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel(Kernel):
+    """Only for programs that are compilable, and so have no assertion to fire."""
+
+    single: ProgramKernel
+
+    longest_segment = 256
+    lanes = 2
+
+    @property
+    def key(self) -> "CompiledKernel":
+        return self
+
+    @property
+    def output_dtypes(self) -> list[tf.DType]:
+        return self.single.output_dtypes
+
+    def step(
+        self, constants: Tensors, state: Tensors, x: Tensors, first_run: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        return self.single.step(constants, state, x, first_run)
+
+    def layout(self, inputs: Inputs) -> Layout:
+        sizes, shapes = self.single.layout(inputs)
+        # A segment sums its own steps' gradients before the engine adds them to the totals.
+        return Layout(sizes._replace(fixed=sizes.fixed + bytes_of(inputs.constants)), shapes)
+
+    def reached(self, state: list[bool], outputs: list[bool]) -> Inputs:
+        return self.single.reached(state, outputs)
+
+    def advance(
+        self, constants: Tensors, state: Tensors, segment: Segment, first_run: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        return self._call(self._advance, constants, state, segment)
+
+    def forward(
+        self, constants: Tensors, state: Tensors, segment: Segment, first_run: bool = False
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        state, (outputs, reserve) = self._call(self._forward, constants, state, segment)
+        return state, outputs, reserve
+
+    def backward(
+        self,
+        constants: Tensors,
+        segment: Segment,
+        reserve: Tensors,
+        d_state: Gradients,
+        d_outputs: Gradients,
+        wanted: Inputs,
+        lanes: int,
+    ) -> Inputs:
+        arguments = constants, segment._replace(xs=[]), reserve, d_state, d_outputs, wanted
+        (d_constants, d_state), d_xs = self._call(self._backward, *arguments)
+        return Inputs(d_constants, d_state, d_xs)
+
+    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        key = self, method.__name__
+        return call_traced(key, method, *args, shape_of=lambda x: x.shape, compiled=True)
+
+    def _advance(self, constants: Tensors, state: Tensors, segment: Segment) -> Any:
+        def step(t: Index, state: Tensors) -> Any:
+            return self.single.step(constants, state, _rows(segment.xs, t))
+
+        return over_steps(step, state, segment)
+
+    def _forward(self, constants: Tensors, state: Tensors, segment: Segment) -> Any:
+        def step(t: Index, state: Tensors) -> Any:
+            state, y, reserve = self.single.step_forward(constants, state, _rows(segment.xs, t))
+            return state, (y, reserve)
+
+        return over_steps(step, state, segment)
+
+    def _backward(
+        self,
+        constants: Tensors,
+        segment: Segment,
+        reserve: Tensors,
+        d_state: Gradients,
+        d_outputs: Gradients,
+        wanted: Inputs,
+    ) -> Any:
+        def step(t: Index, carry: Any) -> Any:
+            sums, d_state = carry
+            found = self.single.step_backward(
+                constants, _rows(reserve, t), d_state, _rows(d_outputs, t), wanted
+            )
+            return (
+                [totals.add(s, d) for s, d in zip(sums, found.constants)],
+                found.state,
+            ), found.xs
+
+        sums = [
+            tf.zeros_like(constant, totals.sum_dtype(constant.dtype)) if flag else None
+            for constant, flag in zip(constants, wanted.constants)
+        ]
+        return over_steps(step, (sums, d_state), segment, reverse=True)
+
+
+def _rows(segments: Gradients, t: Index) -> Gradients:
+    return map_present(lambda x: x[t], segments)

@@ -1,0 +1,84 @@
+"""Runs a kernel over a known number of steps: plans, sweeps forward, and sets the gradient."""
+
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._loops import footprint, placement
+from tf_memsave._loops.control import Control
+from tf_memsave._loops.gradient import differentiable
+from tf_memsave._loops.kernel import Index, Inputs, Kernel, Tensors
+from tf_memsave._loops.launch import as_arguments, launch, shares_traces
+from tf_memsave._loops.options import LoopOptions
+from tf_memsave._loops.planning import choose_plan, make_planner
+from tf_memsave._loops.shapes import known
+from tf_memsave._loops.sweep import Loop, forward_sweep
+from tf_memsave._loops.timeline import Order, first_slices
+from tf_memsave._schedule.arithmetic import NUMPY
+from tf_memsave._schedule.plan import Plan
+from tf_memsave._schedule.planner import Planner
+
+# The time to compile an unrolled segment grows with its length.
+_LONGEST_UNROLLED_SEGMENT = 8
+
+
+def make_loop(kernel: Kernel, order: Order, options: LoopOptions, unroll: bool = False) -> Loop:
+    # Eager code has no graph to unroll into.
+    unrolled = unroll and not tf.executing_eagerly()
+    swap = placement.swap_for(options.swap_memory)
+    return Loop(kernel, order, Control(unrolled, _internals.in_xla_context(), swap))
+
+
+def run_loop(
+    loop: Loop, inputs: Inputs, steps: Index, options: LoopOptions, name: str
+) -> tuple[Tensors, Tensors]:
+    """Returns the last state and the output sequences. Errors call the loop by `name`."""
+    with tf.name_scope("memsave_loop"):
+        with _internals.stop_recording():
+            layout = loop.kernel.layout(inputs._replace(xs=first_slices(loop.order, inputs.xs)))
+            longest = loop.kernel.longest_segment
+            if loop.control.unrolled:
+                longest = min(longest, _LONGEST_UNROLLED_SEGMENT)
+            planner = make_planner(steps, layout.sizes, longest, loop.control.swap is not None)
+            plan = _plan(loop, planner, options, _subject(loop, inputs, steps, name))
+        if tf.executing_eagerly() and not _internals.could_possibly_record():
+            plan = _without_backward(plan)
+        with _internals.stop_recording():
+            shapes = layout.output_shapes
+            if shares_traces(loop):
+                shapes = tf.nest.map_structure(tf.convert_to_tensor, shapes)
+            state, outputs, saved = launch(
+                loop, forward_sweep, as_arguments(loop, plan), inputs, shapes, sequences=inputs.xs
+            )
+        for last, first in zip(state, inputs.state):
+            last.set_shape(first.shape)
+        for output, shape in zip(outputs, layout.output_shapes):
+            output.set_shape([known(n) for n in loop.order.with_time(shape, steps)])
+        footprint.report(_footprint(name, planner, plan))
+        return differentiable(loop, plan, inputs, state, outputs, saved)
+
+
+def _plan(loop: Loop, planner: Planner, options: LoopOptions, subject: str) -> Plan:
+    control = loop.control
+    lanes = 1 if control.unrolled or control.in_xla else loop.kernel.lanes
+    return choose_plan(planner, options, lanes, subject)
+
+
+def _without_backward(plan: Plan) -> Plan:
+    return plan._replace(kept=0, intervals=1, stride=plan.segments, longer=0, slots=0)
+
+
+def _subject(loop: Loop, inputs: Inputs, steps: Index, name: str) -> str:
+    batch = inputs.xs[0].shape[0] if loop.order.axis else None
+    facts = [] if batch is None else [f"batch {batch}"]
+    facts += [] if known(steps) is None else [f"{steps:,} steps"]
+    return f"{name} at {' and '.join(facts)}" if facts else name
+
+
+def _footprint(name: str, planner: Planner, plan: Plan) -> footprint.Footprint:
+    scope = tf.get_current_name_scope()
+    if planner.xp is not NUMPY:
+        return footprint.Footprint(name, scope, None, None, None)
+    held, working = plan.held_bytes(planner.sizes), plan.working_bytes(planner.sizes)
+    return footprint.Footprint(
+        name, scope, int(held), int(working), int(planner.without_checkpointing())
+    )

@@ -1,0 +1,150 @@
+"""Gives the results of a forward sweep their gradient.
+
+`tf.recompute_grad` cannot do this job. It has no place for a kept reserve or a hand-written
+backward, and it refuses second-order gradients.
+"""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._loops.backward import backward_sweep
+from tf_memsave._loops.kernel import Gradients, Inputs, Kernel, Tensors
+from tf_memsave._loops.launch import as_arguments, launch, shares_traces
+from tf_memsave._loops.plain import second_order
+from tf_memsave._loops.shapes import known
+from tf_memsave._loops.sweep import Loop, Saved
+from tf_memsave._replay.gradients import is_differentiable, with_gradient
+from tf_memsave._schedule.plan import Plan
+
+
+def differentiable(
+    loop: Loop, plan: Plan, inputs: Inputs, state: Tensors, outputs: Tensors, saved: Saved
+) -> tuple[Tensors, Tensors]:
+    """Returns the last `state` and the `outputs`, with a gradient that runs `plan` backward."""
+    flat_inputs, count = tf.nest.flatten(inputs), len(state)
+    saved = _detached(loop, saved)
+    scope = tf.get_current_name_scope()
+    state_shapes = [value.shape for value in state]
+
+    def backward(d_results: Gradients, wanted: list[bool]) -> Gradients:
+        d_results = [d if d is None else tf.convert_to_tensor(d) for d in d_results]
+        with tf.name_scope(f"{scope}/backward/" if scope else "backward"):
+            with _internals.stop_recording():
+                found = sweep(d_results, tf.nest.pack_sequence_as(inputs, wanted))
+            return _twice_differentiable(loop, plan, inputs, d_results, found)
+
+    def sweep(d_results: Gradients, wanted: Inputs) -> Gradients:
+        d_state, d_outputs = d_results[:count], d_results[count:]
+        flowing, reached = _flow(loop.kernel, d_state, d_outputs)
+        d_state = [
+            tf.zeros_like(start) if flows and d is None else d
+            for d, start, flows in zip(d_state, inputs.state, flowing)
+        ]
+        for d, shape in zip(d_state, state_shapes):
+            if d is not None:
+                d.set_shape(shape)
+        needed = tf.nest.map_structure(lambda a, b: bool(a and b), wanted, reached)
+        arguments = as_arguments(loop, plan), inputs, saved, d_state, d_outputs
+        sequences = [*inputs.xs, *d_outputs]
+        found = launch(
+            loop, backward_sweep, *arguments, needed._replace(state=flowing), sequences=sequences
+        )
+        # With no step at all, the first state is the last.
+        connected = reached.state if known(plan.steps) else flowing
+        d_start = [d if connects else None for d, connects in zip(found.state, connected)]
+        gradients = [*found.constants, *d_start, *found.xs]
+        for gradient, x in zip(gradients, flat_inputs):
+            if isinstance(gradient, tf.Tensor):
+                gradient.set_shape(x.shape)
+        return gradients
+
+    results = _with_gradient([*state, *outputs], flat_inputs, backward)
+    return results[:count], results[count:]
+
+
+def _with_gradient(outputs: Tensors, inputs: Tensors, backward: Any) -> Tensors:
+    """`with_gradient` for lists that also have ints, bools and None, which it passes by."""
+    sources = [i for i, x in enumerate(inputs) if x is not None and is_differentiable(x.dtype)]
+    targets = [i for i, y in enumerate(outputs) if y is not None and is_differentiable(y.dtype)]
+    if not (sources and targets):
+        return outputs
+
+    def backward_of_floats(gradients: Gradients, wanted: list[bool]) -> Gradients:
+        given, flags = dict(zip(targets, gradients)), dict(zip(sources, wanted))
+        found = backward(
+            [given.get(i) for i in range(len(outputs))],
+            [flags.get(i, False) for i in range(len(inputs))],
+        )
+        return [found[i] for i in sources]
+
+    results = with_gradient(
+        [outputs[i] for i in targets], [inputs[i] for i in sources], backward_of_floats
+    )
+    replaced = dict(zip(targets, results))
+    return [replaced.get(i, y) for i, y in enumerate(outputs)]
+
+
+def _detached(loop: Loop, saved: Saved) -> Saved:
+    """A persistent tape outside a `tf.function` would differentiate the forward sweep for these."""
+
+    def detach(contents: Any) -> Any:
+        return tf.nest.map_structure(
+            lambda x: tf.stop_gradient(x) if tf.is_tensor(x) else x, contents
+        )
+
+    if tf.executing_eagerly():
+        return saved
+    swap = loop.control.swap
+    with tf.device(swap.host) if swap else contextlib.nullcontext():
+        checkpoints = detach(saved.checkpoints)
+    return Saved(checkpoints, detach(saved.reserves))
+
+
+def _flow(kernel: Kernel, d_state: Gradients, d_outputs: Gradients) -> tuple[list[bool], Inputs]:
+    """Which parts of the state carry a gradient at some step, and which inputs it reaches."""
+    flowing, outputs = ([d is not None for d in group] for group in (d_state, d_outputs))
+    while True:
+        reached = kernel.reached(flowing, outputs)
+        grown = [a or b for a, b in zip(flowing, reached.state)]
+        if grown == flowing:
+            return flowing, reached
+        flowing = grown
+
+
+def _twice_differentiable(
+    loop: Loop, plan: Plan, inputs: Inputs, d_results: Gradients, gradients: Gradients
+) -> Gradients:
+    """Gives the `gradients` a gradient of their own: autodiff of the plain loop."""
+    sources = [*tf.nest.flatten(inputs), *d_results]
+    if _internals.should_record_backprop([x for x in sources if x is not None]):
+        # The plain loop lists its slices in another order, so only their sum is comparable.
+        gradients = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
+    sparse = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
+
+    def backward(dd_inputs: Gradients, wanted: list[bool]) -> Gradients:
+        if any(dd_inputs[i] is not None for i in sparse):
+            raise NotImplementedError(
+                "tf.gradients cannot differentiate the sparse gradient of a checkpointed loop. "
+                "Use two nested tf.GradientTapes."
+            )
+        dd_inputs = [d if d is None else tf.convert_to_tensor(d) for d in dd_inputs]
+        steps = tf.convert_to_tensor(plan.steps) if shares_traces(loop) else plan.steps
+        sequences = [
+            *inputs.xs,
+            *d_results[len(inputs.state) :],
+            *dd_inputs[::-1][: len(inputs.xs)],
+        ]
+        found = launch(loop, second_order, steps, inputs, d_results, dd_inputs, sequences=sequences)
+        for gradient, source in zip(found, sources):
+            if isinstance(gradient, tf.Tensor):
+                gradient.set_shape(source.shape)
+        return found
+
+    values = [g.values if i in sparse else g for i, g in enumerate(gradients)]
+    results = _with_gradient(values, sources, backward)
+    for i, g in sparse.items():
+        results[i] = tf.IndexedSlices(results[i], g.indices, g.dense_shape)
+    return results

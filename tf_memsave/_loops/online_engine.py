@@ -1,0 +1,104 @@
+"""Runs a kernel until it says to stop, and plans the backward pass from how far it got."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._loops.engine import make_loop
+from tf_memsave._loops.gradient import differentiable
+from tf_memsave._loops.kernel import Index, Inputs, Layout, Tensors
+from tf_memsave._loops.launch import launch, shares_traces
+from tf_memsave._loops.online_sweep import Limits, online_sweep
+from tf_memsave._loops.options import LoopOptions
+from tf_memsave._loops.planning import TENSORFLOW, checked_budget
+from tf_memsave._loops.program_kernel import ProgramKernel
+from tf_memsave._loops.shapes import known
+from tf_memsave._loops.sweep import Loop
+from tf_memsave._loops.timeline import Order
+from tf_memsave._schedule.budget import Budget
+from tf_memsave._schedule.online import UNLIMITED
+from tf_memsave._schedule.plan import Plan, Sizes
+
+
+def run_online(
+    kernel: ProgramKernel, inputs: Inputs, most_steps: Index | None, options: LoopOptions, name: str
+) -> tuple[Tensors, Tensors, Index]:
+    """Returns the last state, the outputs of each step, and the number of steps."""
+    loop, budget = make_loop(kernel, Order(), options), options.budget
+    with tf.name_scope("memsave_loop"):
+        with _internals.stop_recording():
+            sizes, shapes = _layout(kernel, inputs)
+            most_steps = int(UNLIMITED) if most_steps is None else most_steps
+            limits = Limits(
+                sizes,
+                budget and budget.size,
+                budget and budget.share,
+                most_steps,
+                loop.control.swap is not None,
+                options.segment_length,
+            )
+            if budget is not None and budget.size is not None:
+                smallest = limits.planner().smallest_budget()
+                limits = _after(checked_budget(budget, budget.size, smallest, name), limits)
+            state, outputs, saved, steps, stride = launch(
+                loop, online_sweep, _as_arguments(loop, limits), inputs, shapes, sequences=[]
+            )
+            if tf.executing_eagerly():
+                steps, stride = int(steps), int(stride)
+            plan = _plan(loop, limits, steps, stride, budget, name)
+        for last, first in zip(state, inputs.state):
+            last.set_shape(first.shape)
+        for output, shape in zip(outputs, shapes):
+            output.set_shape([None, *map(known, shape)])
+        return *differentiable(loop, plan, inputs, state, outputs, saved), plan.steps
+
+
+def _layout(kernel: ProgramKernel, inputs: Inputs) -> Layout:
+    if kernel.has_static_shapes or _internals.in_xla_context():
+        return kernel.layout(inputs)
+
+    # Learning the shapes takes a run of the body, which may be an error if the loop never starts.
+    def of_first_step() -> Any:
+        sizes, shapes = kernel.layout(inputs)
+        return [TENSORFLOW.real(size) for size in sizes], tf.nest.map_structure(tf.identity, shapes)
+
+    def of_no_step() -> Any:
+        shapes = [[tf.constant(n or 0) for n in spec.shape] for spec in kernel.output_specs]
+        return [TENSORFLOW.real(0)] * len(Sizes._fields), shapes
+
+    sizes, shapes = tf.cond(inputs.state[0], of_first_step, of_no_step)
+    static = [spec.shape for spec in kernel.output_specs]
+    shapes = [[n if s is None else s for s, n in zip(*pair)] for pair in zip(static, shapes)]
+    return Layout(Sizes(*sizes), shapes)
+
+
+def _as_arguments(loop: Loop, limits: Limits) -> Limits:
+    """One trace serves every `maximum_iterations`."""
+    if not shares_traces(loop):
+        return limits
+    return limits._replace(most_steps=tf.convert_to_tensor(limits.most_steps))
+
+
+def _after(check: Any, limits: Limits) -> Limits:
+    if not tf.is_tensor(check):
+        return limits
+    with tf.control_dependencies([check]):
+        return limits._replace(most_steps=tf.identity(limits.most_steps))
+
+
+def _plan(
+    loop: Loop, limits: Limits, steps: Index, stride: Index, budget: Budget | None, name: str
+) -> Plan:
+    # XLA sizes the backward pass's buffers when it compiles, so for the longest run.
+    planned = limits.most_steps if loop.control.in_xla else steps
+    planner = limits.planner(planned, stride)
+    plan = planner.after(planned, stride)
+    if budget is not None and budget.share is not None:
+        subject = name if known(planned) is None else f"{name} at {planned:,} steps"
+        smallest = planner.smallest_budget_after(planned, stride)
+        size = checked_budget(budget, planner.budget_after(planned), smallest, subject)
+        with tf.control_dependencies([size] if tf.is_tensor(size) else []):
+            steps = tf.identity(steps) if tf.is_tensor(steps) else steps
+    actual = limits.planner(steps).after(steps, stride) if loop.control.in_xla else plan
+    return plan._replace(steps=steps, kept=actual.kept, intervals=actual.intervals)

@@ -1,0 +1,60 @@
+"""The options that the loops and the recurrent layers share."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import tensorflow as tf
+
+from tf_memsave._loops.kernel import Index
+from tf_memsave._schedule.budget import Budget, parse_budget
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopOptions:
+    segment_length: int | None = None
+    budget: Budget | None = None
+    swap_memory: bool = False
+
+    @classmethod
+    def parse(
+        cls, segment_length: Any = None, memory_budget: Any = None, swap_memory: Any = False
+    ) -> "LoopOptions":
+        """Checks the user's values."""
+        if segment_length is not None and not (_is_int(segment_length) and segment_length > 0):
+            raise ValueError(
+                f"segment_length={segment_length!r} is not a number of steps. Give a positive "
+                "int, or leave it out to have it chosen from the shapes."
+            )
+        budget = parse_budget(memory_budget)
+        if segment_length is not None and budget is not None:
+            raise ValueError(
+                f"Got both segment_length={segment_length} and {budget}. A budget chooses the "
+                "segments itself, so drop one of the two."
+            )
+        check_flag("swap_memory", swap_memory)
+        return cls(segment_length and int(segment_length), budget, bool(swap_memory))
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not (isinstance(value, numbers.Integral) or hasattr(value, "item")) or value not in (0, 1):
+        raise ValueError(f"{name}={value!r} is not a Python bool. Pass True or False.")
+
+
+def checked_count(name: str, value: Any) -> Index:
+    """A number of steps: an int if it is known at trace time, else an int32 tensor."""
+    if tf.is_tensor(value) and value.dtype.is_integer and value.shape.rank in (0, None):
+        static = tf.get_static_value(value)
+        if static is None:
+            return tf.maximum(tf.cast(tf.reshape(value, []), tf.int32), 0)
+        value = int(static)
+    if not (_is_int(value) and 0 <= value < 2**31):
+        raise ValueError(
+            f"{name}={value!r} is not a number of steps. Give an int from 0 to 2**31 - 1, or a "
+            "scalar integer tensor."
+        )
+    return int(value)

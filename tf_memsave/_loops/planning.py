@@ -1,0 +1,84 @@
+"""Asks the planner for a plan: at trace time if the shapes are known, else inside the graph."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._loops.kernel import Index
+from tf_memsave._loops.options import LoopOptions
+from tf_memsave._loops.shapes import real
+from tf_memsave._schedule.arithmetic import NUMPY, Arithmetic, Number
+from tf_memsave._schedule.budget import Budget
+from tf_memsave._schedule.plan import Plan, Sizes
+from tf_memsave._schedule.planner import Planner
+
+
+def _float64(value: Number) -> tf.Tensor:
+    return tf.cast(value, tf.float64) if tf.is_tensor(value) else tf.constant(value, tf.float64)
+
+
+def _on_float64(op: Any) -> Any:
+    return lambda *values: op(*map(_float64, values))
+
+
+TENSORFLOW = Arithmetic(
+    real=_float64,
+    whole=lambda value: tf.cast(value, tf.int32),
+    floor=_on_float64(tf.floor),
+    ceil=_on_float64(tf.math.ceil),
+    sqrt=_on_float64(tf.sqrt),
+    log=_on_float64(tf.math.log),
+    cumprod=_on_float64(tf.math.cumprod),
+    max=_on_float64(tf.reduce_max),
+    argmin=_on_float64(functools.partial(tf.argmin, output_type=tf.int32)),
+    take=lambda values, index: tf.gather(_float64(values), index),
+    minimum=_on_float64(tf.minimum),
+    maximum=_on_float64(tf.maximum),
+    where=lambda condition, a, b: tf.where(condition, _float64(a), _float64(b)),
+)
+
+
+def arithmetic_for(values: Any) -> Arithmetic:
+    return TENSORFLOW if any(map(tf.is_tensor, tf.nest.flatten(values))) else NUMPY
+
+
+def make_planner(steps: Index, sizes: Sizes, longest_segment: int, swapped: bool) -> Planner:
+    xp = arithmetic_for((steps, sizes))
+    return Planner(xp.real(steps), Sizes(*map(xp.real, sizes)), longest_segment, swapped, xp)
+
+
+def choose_plan(planner: Planner, options: LoopOptions, lanes: int, subject: str) -> Plan:
+    """`subject` names the loop and its shapes, for the refusal of a budget."""
+    if options.segment_length is not None:
+        return planner.every(options.segment_length, lanes)
+    if options.budget is None:
+        return planner.by_default(lanes)
+    xp, budget = planner.xp, options.budget
+    if budget.share is None:
+        size = xp.real(budget.size)
+    else:
+        size = xp.ceil(budget.share * planner.without_checkpointing())
+    size = checked_budget(budget, size, planner.smallest_budget(), subject)
+    return planner.within(size, lanes if xp is NUMPY and planner.affords_two_lanes(size) else 1)
+
+
+def checked_budget(budget: Budget, size: Number, smallest: Number, subject: str) -> Number:
+    """Returns `size`. If it is below `smallest`, raises now, or as soon as the shapes are known."""
+    if not (tf.is_tensor(size) or tf.is_tensor(smallest)):
+        if size < smallest:
+            raise budget.refusal(subject, int(smallest))
+        return size
+    size, smallest = _float64(size), real(smallest)
+    kibibytes = tf.cast(tf.math.ceil(_float64(smallest) / 1024), tf.int32)
+    if _internals.in_xla_context():
+        # XLA drops assertions. It knows the shapes when it compiles, so make that fail instead.
+        values = tf.zeros([tf.where(size >= smallest, 0, kibibytes)])
+        name = "memory_budget_is_too_small_and_the_smallest_in_KiB_is_the_number_of_values_given"
+        check = tf.reshape(values, [0], name=name)
+    else:
+        text = budget.refusal_text(subject, "{}KiB")
+        check = tf.debugging.Assert(size >= smallest, [tf.strings.format(text, kibibytes)])
+    with tf.control_dependencies([check]):
+        return tf.maximum(size, smallest)

@@ -1,0 +1,158 @@
+"""The kernel for any step function, from its traced program: one step a segment."""
+
+from collections.abc import Hashable
+
+import tensorflow as tf
+
+from tf_memsave._loops import compilable
+from tf_memsave._loops.kernel import Gradients, Inputs, Kernel, Layout, Segment, Tensors
+from tf_memsave._loops.segments import map_present
+from tf_memsave._loops.shapes import byte_count, bytes_of, dimensions
+from tf_memsave._loops.traces import call_traced
+from tf_memsave._replay.gradients import is_differentiable
+from tf_memsave._replay.pure import PureProgram
+from tf_memsave._replay.rule import detached_graph, placeholders
+from tf_memsave._schedule.plan import Sizes
+
+# What the allocator and a tensor list spend on each stored tensor.
+_BYTES_PER_TENSOR = 256
+
+
+class ProgramKernel(Kernel):
+    """The program maps `[*carry, *x]` to `[*carry, *y]`. The state is the carry, then its own."""
+
+    def __init__(self, program: PureProgram, carry_count: int) -> None:
+        self.program, self._carries = program, carry_count
+        self.output_specs = program.output_specs[carry_count:]
+        self._rule = program.differentiate(
+            [True] * len(program.arg_specs), [True] * len(program.captured_specs)
+        )
+        self._examine()
+
+    @property
+    def key(self) -> Hashable:
+        return self
+
+    @property
+    def output_dtypes(self) -> list[tf.DType]:
+        return [spec.dtype for spec in self.output_specs]
+
+    @property
+    def has_static_shapes(self) -> bool:
+        specs = [*self.output_specs, *self._rule.reserve_specs]
+        return all(spec.shape.is_fully_defined() for spec in specs)
+
+    def step(
+        self, constants: Tensors, state: Tensors, x: Tensors, first_run: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        count = self._carries
+        outputs, own = self.program([*state[:count], *x], constants, state[count:], first_run)
+        return [*outputs[:count], *own], outputs[count:]
+
+    def step_forward(
+        self, constants: Tensors, state: Tensors, x: Tensors, first_run: bool = False
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        count = self._carries
+        outputs, own, reserve = self._rule.forward(
+            [*state[:count], *x], constants, state[count:], first_run
+        )
+        return [*outputs[:count], *own], outputs[count:], reserve
+
+    def step_backward(
+        self,
+        constants: Tensors,
+        reserve: Tensors,
+        d_state: Gradients,
+        d_y: Gradients,
+        wanted: Inputs,
+    ) -> Inputs:
+        count = self._carries
+        d_args, d_constants = self._rule.backward(reserve, constants, [*d_state[:count], *d_y])
+        d_args = [d if d is None else tf.convert_to_tensor(d) for d in d_args]
+        d_carry = [
+            after if after is None else tf.zeros_like(after) if before is None else before
+            for before, after in zip(d_args[:count], d_state)
+        ]
+        return Inputs(
+            [d if flag else None for d, flag in zip(d_constants, wanted.constants)],
+            [*d_carry, *d_state[count:]],
+            [d if flag else None for d, flag in zip(d_args[count:], wanted.xs)],
+        )
+
+    def layout(self, inputs: Inputs) -> Layout:
+        specs = [*self.output_specs, *self._rule.reserve_specs]
+        if self.has_static_shapes:
+            shapes = [spec.shape.as_list() for spec in specs]
+            counts = [byte_count(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
+        else:
+            # Only running the first step can tell.
+            _, y, reserve = call_traced(
+                (self, "probe"), self.step_forward, *inputs, shape_of=lambda x: x.shape
+            )
+            shapes, counts = list(map(dimensions, y)), [bytes_of([x]) for x in [*y, *reserve]]
+        outputs = len(self.output_dtypes)
+        reserve_bytes = sum(counts[outputs:], 0.0) + _BYTES_PER_TENSOR * len(counts[outputs:])
+        checkpoint = bytes_of(inputs.state) + _BYTES_PER_TENSOR * len(inputs.state)
+        working = 2 * (sum(counts[:outputs], 0.0) + bytes_of(inputs.xs))
+        dense = [x for i, x in enumerate(inputs.constants) if i not in self.sparse_constants]
+        fixed = 2 * (reserve_bytes + checkpoint + self._largest_temporary) + bytes_of(dense)
+        return Layout(Sizes(checkpoint, reserve_bytes, working, fixed), shapes[:outputs])
+
+    def reached(self, state: list[bool], outputs: list[bool]) -> Inputs:
+        count, program = self._carries, self.program
+        live = [ends for ends, flag in zip(self._rule.connections, state[:count] + outputs) if flag]
+        args = [any(i in ends[0] for ends in live) for i in range(len(program.arg_specs))]
+        constants = [any(i in ends[1] for ends in live) for i in range(len(program.captured_specs))]
+        return Inputs(constants, args[:count] + [False] * len(program.state_specs), args[count:])
+
+    def advance(
+        self, constants: Tensors, state: Tensors, segment: Segment, first_run: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        state, y = self.step(constants, state, _only_step(segment.xs), first_run)
+        return state, _as_segment(y)
+
+    def forward(
+        self, constants: Tensors, state: Tensors, segment: Segment, first_run: bool = False
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        state, y, reserve = self.step_forward(constants, state, _only_step(segment.xs), first_run)
+        return state, _as_segment(y), reserve
+
+    def backward(
+        self,
+        constants: Tensors,
+        segment: Segment,
+        reserve: Tensors,
+        d_state: Gradients,
+        d_outputs: Gradients,
+        wanted: Inputs,
+        lanes: int,
+    ) -> Inputs:
+        found = self.step_backward(constants, reserve, d_state, _only_step(d_outputs), wanted)
+        return found._replace(xs=_as_segment(found.xs))
+
+    def _examine(self) -> None:
+        """Looks at the ops of one step, forward and back."""
+        program, graph = self.program, detached_graph("examined")
+        with graph.as_default():
+            specs = program.arg_specs, program.captured_specs, program.state_specs
+            args, captured, own = map(placeholders, specs)
+            outputs, _, reserve = self._rule.forward(args, captured, own, True)
+            seeds = [y if is_differentiable(y.dtype) else None for y in outputs]
+            _, d_captured = self._rule.backward(reserve, captured, seeds)
+        self.sparse_constants = frozenset(
+            i for i, d in enumerate(d_captured) if isinstance(d, tf.IndexedSlices)
+        )
+        ops = graph.get_operations()
+        self.is_compilable = not self.sparse_constants and compilable.is_safe(ops)
+        made = [t for op in ops if op.inputs and op.type != "Identity" for t in op.outputs]
+        self._largest_temporary = max(
+            (bytes_of([t]) for t in made if t.shape.is_fully_defined()), default=0.0
+        )
+
+
+def _only_step(segments: Gradients) -> Gradients:
+    return map_present(lambda x: tf.squeeze(x, 0), segments)
+
+
+def _as_segment(steps: Gradients) -> Gradients:
+    return map_present(lambda x: tf.expand_dims(x, 0), steps)
