@@ -1,0 +1,30 @@
+"""The activations whose slope can be had from their result, so that no input need be saved."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+
+class Activation(NamedTuple):
+    apply: Callable[[tf.Tensor], tf.Tensor]
+    # Takes the result and its gradient, and gives the gradient of the input.
+    backward: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+TANH = Activation(tf.tanh, lambda y, d: d * (1 - y * y))
+SIGMOID = Activation(tf.sigmoid, lambda y, d: d * y * (1 - y))
+_RELU = Activation(tf.nn.relu, lambda y, d: tf.where(y > 0, d, tf.zeros_like(d)))
+_LINEAR = Activation(tf.identity, lambda y, d: d)
+
+_KNOWN = (
+    (TANH, (keras.activations.tanh, keras.ops.tanh, tf.tanh)),
+    (SIGMOID, (keras.activations.sigmoid, keras.ops.sigmoid, tf.sigmoid)),
+    (_RELU, (keras.activations.relu, keras.ops.relu, tf.nn.relu)),
+    (_LINEAR, (keras.activations.linear,)),
+)
+
+
+def recognise(function: Any) -> Activation | None:
+    return next((known for known, names in _KNOWN if any(function is f for f in names)), None)

@@ -1,0 +1,75 @@
+"""Recognises the Keras cells that have a tuned kernel, and reads their weights and masks."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._kernels import activations, cells
+from tf_memsave._loops.kernel import Tensors
+
+
+def members(cell: Any) -> list[Any]:
+    is_stack = type(cell) is keras.layers.StackedRNNCells and _is_unaltered(cell)
+    return list(cell.cells) if is_stack else [cell]
+
+
+def configs_of(cell: Any, training: Any) -> tuple[cells.CellConfig, ...] | None:
+    """One for each layer of `cell`, or None unless a tuned kernel computes just what it does."""
+    if tf.is_tensor(training):
+        return None
+    configs = [_config_of(member, bool(training)) for member in members(cell)]
+    dtype = tf.as_dtype(getattr(cell, "compute_dtype", "float32"))
+    tuned = tuple(c for c in configs if c is not None and c.dtype == dtype)
+    return tuned if len(tuned) == len(configs) else None
+
+
+def constants_of(cell: Any, training: bool) -> Tensors:
+    """The weights come uncast, so that under mixed precision their gradients sum in float32."""
+    constants = []
+    for member in members(cell):
+        weights = [member.kernel, member.recurrent_kernel] + [member.bias] * member.use_bias
+        with _internals.AutocastScope(None):
+            constants += [tf.convert_to_tensor(weight.value) for weight in weights]
+        constants += tf.nest.flatten(_masks(member, training))
+    return constants
+
+
+def _config_of(cell: Any, training: bool) -> cells.CellConfig | None:
+    kind = _kind_of(cell)
+    if kind is None or not _is_unaltered(cell):
+        return None
+    activation = activations.recognise(cell.activation)
+    gate_activation = activations.recognise(getattr(cell, "recurrent_activation", tf.sigmoid))
+    if activation is None or gate_activation is None:
+        return None
+    dtype, mask_counts = tf.as_dtype(cell.compute_dtype), map(len, _masks(cell, training))
+    return cells.CellConfig(kind, dtype, activation, gate_activation, cell.use_bias, *mask_counts)
+
+
+def _kind_of(cell: Any) -> type[cells.Cell] | None:
+    """A subclass may compute anything, so only the classes themselves count."""
+    if type(cell) is keras.layers.GRUCell:
+        return cells.GRUCell if cell.reset_after else cells.ResetBeforeGRUCell
+    kinds = {keras.layers.LSTMCell: cells.LSTMCell, keras.layers.SimpleRNNCell: cells.SimpleCell}
+    return kinds.get(type(cell))
+
+
+def _is_unaltered(cell: Any) -> bool:
+    return (
+        "call" not in vars(cell)
+        and cell.built
+        and cell.autocast
+        and cell.activity_regularizer is None
+    )
+
+
+def _masks(cell: Any, training: bool) -> tuple[Tensors, Tensors]:
+    """The input and recurrent masks that the layer has drawn for this call, if the cell uses them."""
+    if not training:
+        return [], []
+    # The layer has cached both on the cell, so neither call needs its argument.
+    masks = cell.get_dropout_mask(None), cell.get_recurrent_dropout_mask(None)
+    for_input, recurrent = ([] if mask is None else tf.nest.flatten(mask) for mask in masks)
+    return for_input, recurrent if getattr(cell, "implementation", 1) == 1 else []

@@ -1,0 +1,80 @@
+"""One layer over one segment, compiled with XLA.
+
+A segment's `xs` are the layer's input, then the mask if there is one. A masked step keeps its
+state. The reserve is the first `h`, every later `h`, and what the cell saves.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_memsave._kernels.cells import CellConfig
+from tf_memsave._loops.kernel import Gradients, Index, Segment, Tensors
+from tf_memsave._loops.segments import over_steps
+
+
+def keep_where_masked(mask: tf.Tensor | None, new: Tensors, old: Tensors) -> Tensors:
+    return new if mask is None else [tf.where(mask[:, None], a, b) for a, b in zip(new, old)]
+
+
+def forward(
+    config: CellConfig, constants: Tensors, state: Tensors, segment: Segment, saves: bool
+) -> tuple[Tensors, tf.Tensor, Tensors]:
+    """Returns the last state, every `h`, and, if it `saves`, what the cell saves."""
+    cell = config.bind(constants)
+    projected = cell.project(segment.xs[0])
+
+    def step(t: Index, state: Tensors) -> Any:
+        new_state, saved = cell.step(projected[t], state)
+        state = keep_where_masked(_mask_at(segment, t), new_state, state)
+        return state, (state[0], saved if saves else [])
+
+    state, (hs, saved) = over_steps(step, state, segment)
+    return state, hs, saved
+
+
+def through_time(
+    config: CellConfig,
+    constants: Tensors,
+    segment: Segment,
+    reserve: Tensors,
+    d_state: Tensors,
+    d_hs: tf.Tensor | None,
+    wants_input: bool,
+) -> tuple[Tensors, tf.Tensor, tf.Tensor | None]:
+    """Returns the gradients of the first state, of the projected input, and of the input."""
+    cell, (h_first, hs, *saved) = config.bind(constants), reserve
+    hs_before = _shifted(h_first, hs)
+
+    def step(t: Index, d_state: Tensors) -> Any:
+        if d_hs is not None:
+            d_state = [d_state[0] + d_hs[t], *d_state[1:]]
+        d_before, d_projected = cell.step_backward(
+            hs_before[t], hs[t], [column[t] for column in saved], d_state
+        )
+        *d_before, d_projected = keep_where_masked(
+            _mask_at(segment, t), [*d_before, d_projected], [*d_state, tf.zeros_like(d_projected)]
+        )
+        return d_before, d_projected
+
+    d_state, d_projected = over_steps(step, d_state, segment, reverse=True)
+    return d_state, d_projected, cell.input.input_gradient(d_projected) if wants_input else None
+
+
+def weight_gradients(
+    config: CellConfig, constants: Tensors, x: tf.Tensor, reserve: Tensors, d_projected: tf.Tensor
+) -> Gradients:
+    cell, (h_first, hs, *saved) = config.bind(constants), reserve
+    gradients = [
+        cell.input.matrix_gradient(x, d_projected),
+        cell.recurrent_gradient(_shifted(h_first, hs), saved, d_projected),
+    ]
+    return [*gradients, cell.bias_gradient(saved, d_projected)] if config.use_bias else gradients
+
+
+def _mask_at(segment: Segment, t: Index) -> tf.Tensor | None:
+    return segment.xs[1][t] if len(segment.xs) > 1 else None
+
+
+def _shifted(h_first: tf.Tensor, hs: tf.Tensor) -> tf.Tensor:
+    return tf.concat([h_first[tf.newaxis], hs[:-1]], axis=0)

@@ -1,0 +1,70 @@
+"""One call of a recurrent layer, in the engine's terms."""
+
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_memsave._loops.kernel import Tensors
+from tf_memsave._loops.options import LoopOptions
+from tf_memsave._loops.shapes import dimensions
+from tf_memsave._loops.timeline import Order
+
+
+class Results(NamedTuple):
+    last_output: tf.Tensor
+    sequences: Tensors  # The output sequence, or nothing if the layer returns none.
+    state: Tensors
+
+
+class RecurrentCall:
+    def __init__(
+        self,
+        layer: keras.layers.RNN,
+        sequences: tf.Tensor,
+        initial_state: Any,
+        mask: Any,
+        training: Any,
+        options: LoopOptions,
+    ) -> None:
+        self.layer, self.training, self.options = layer, training, options
+        self.name = f'{type(layer).__name__} "{layer.name}"'
+        self.order = Order(axis=1, reads_backwards=bool(layer.go_backwards))
+        self.sequences = tf.convert_to_tensor(sequences)
+        self.steps = dimensions(self.sequences)[1]
+        self._structure = initial_state if keras.tree.is_nested(initial_state) else [initial_state]
+        self.state = [self._for_batch(x) for x in keras.tree.flatten(self._structure)]
+        self.mask = self._checked_mask(keras.tree.flatten(mask)[0])
+
+    def nested(self, state: Tensors) -> Any:
+        return keras.tree.pack_sequence_as(self._structure, state)
+
+    def _for_batch(self, state: Any) -> tf.Tensor:
+        state = tf.convert_to_tensor(state)
+        batch = self.sequences.shape[:1]
+        if state.shape.rank and not state.shape[:1].is_compatible_with(batch):
+            if state.shape[0] == 1:
+                return tf.repeat(state, dimensions(self.sequences)[0], axis=0)
+            raise ValueError(
+                f"The initial_state of {self.name} has the shape {state.shape}, but the batch size "
+                f"is {batch[0]}. Give it one row for each sequence."
+            )
+        return state
+
+    def _checked_mask(self, mask: Any) -> tf.Tensor | None:
+        if mask is None:
+            return None
+        mask = tf.cast(mask, tf.bool)
+        if mask.shape.rank == 3 and mask.shape[2] == 1:
+            mask = mask[..., 0]
+        if not mask.shape.is_compatible_with(self.sequences.shape[:2]):
+            raise ValueError(
+                f"The mask of {self.name} has the shape {mask.shape}, but the sequences have "
+                f"{self.sequences.shape}. Give a mask of the shape (batch, steps)."
+            )
+        return mask
+
+
+def where_rows(mask: tf.Tensor, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+    """Takes the batch rows that `mask` flags from `new`, and the others from `old`."""
+    return tf.where(mask[(slice(None),) + (tf.newaxis,) * (new.shape.rank - 1)], new, old)

@@ -1,0 +1,59 @@
+"""Runs any cell on the loop engine, by tracing its step."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._loops.kernel import Tensors
+from tf_memsave._loops.shapes import dimensions
+from tf_memsave._loops.timeline import first_slices
+from tf_memsave._loops.traced_step import TracedStep, checked_carry, converted, step_specs
+from tf_memsave._replay.program import trace
+from tf_memsave.layers._call import RecurrentCall, Results, where_rows
+
+
+def run_general(call: RecurrentCall) -> Results:
+    layer, xs = call.layer, [call.sequences] + ([] if call.mask is None else [call.mask])
+
+    def step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+        *state, last_output = carry
+        output, new_state = _call_cell(call, x[0], state)
+        if call.mask is not None:
+            hidden = tf.zeros_like(output) if layer.zero_output_for_mask else last_output
+            output = where_rows(x[1], output, hidden)
+            new_state = [where_rows(x[1], new, old) for new, old in zip(new_state, state)]
+        new_carry = checked_carry([*new_state, output], carry, f"The cell of {call.name}")
+        return new_carry, [output] * bool(layer.return_sequences)
+
+    carry = [*call.state, _zero_output(call)]
+    traced = TracedStep(step, carry, step_specs(xs, call.order), call.name)
+    carry, ys = traced.scan(xs, call.steps, call.order, call.options, layer.unroll)
+    return Results(carry[-1], ys, carry[:-1])
+
+
+def _call_cell(call: RecurrentCall, x: tf.Tensor, state: Tensors) -> tuple[tf.Tensor, Tensors]:
+    cell = call.layer.cell
+    wants_training = isinstance(cell, keras.Layer) and _internals.takes_training(cell)
+    kwargs: dict[str, Any] = {"training": call.training} if wants_training else {}
+    output, new_state = converted(cell)(x, tuple(call.nested(state)), **kwargs)
+    flat = keras.tree.flatten(new_state)
+    if len(flat) != len(state):
+        raise ValueError(
+            f"The cell of {call.name} took {len(state)} states and returned {len(flat)}. "
+            "Return one for each entry of its state_size."
+        )
+    return output, flat
+
+
+def _zero_output(call: RecurrentCall) -> tf.Tensor:
+    """What a masked step shows before any real one."""
+    [first] = first_slices(call.order, [call.sequences])
+    if not call.layer.unroll:
+        # Keras' loop makes this extra call too, and a cell's seeds and counters move with it.
+        return tf.zeros_like(_call_cell(call, first, call.state)[0])
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in (first, *call.state)]
+    program = trace(lambda args: [_call_cell(call, args[0], args[1:])[0]], specs, call.name)
+    [spec] = program.output_specs
+    return tf.zeros([dimensions(first)[0], *spec.shape[1:]], spec.dtype)

@@ -1,0 +1,128 @@
+"""Keras' recurrent layers, with their names, arguments and weight files, on the loop engine."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._loops import placement
+from tf_memsave._loops.options import LoopOptions
+from tf_memsave._schedule.budget import BudgetLike
+from tf_memsave.layers._inner_loop import checkpointed_inner_loop
+
+_register = keras.saving.register_keras_serializable(package="tf_memsave")
+
+
+class _Checkpointed(keras.layers.RNN):
+    """Adds the three options to the Keras layer that follows it in a class's bases."""
+
+    def __init__(
+        self,
+        *args: Any,
+        segment_length: int | None = None,
+        memory_budget: BudgetLike | None = None,
+        swap_memory: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if (backend := keras.config.backend()) != "tensorflow":
+            raise RuntimeError(
+                f'tf_memsave layers need the Keras backend "tensorflow", but it is "{backend}". '
+                "Set KERAS_BACKEND=tensorflow before you import keras."
+            )
+        options = LoopOptions.parse(segment_length, memory_budget, swap_memory)
+        super().__init__(*args, **kwargs)
+        self._options = options
+        if options.swap_memory and placement.has_gpu():
+            # On a GPU, fit would compile the whole step with XLA, which cannot swap.
+            self.supports_jit = False
+
+    @property
+    def segment_length(self) -> int | None:
+        return self._options.segment_length
+
+    @property
+    def memory_budget(self) -> BudgetLike | None:
+        return None if self._options.budget is None else self._options.budget.given
+
+    @property
+    def swap_memory(self) -> bool:
+        return self._options.swap_memory
+
+    def inner_loop(
+        self, sequences: tf.Tensor, initial_state: Any, mask: Any, training: Any = False
+    ) -> Any:
+        if _internals.in_save_context():
+            # A SavedModel gets Keras' own loop, which any runtime can serve and convert.
+            return super().inner_loop(sequences, initial_state, mask, training)
+        try:
+            return checkpointed_inner_loop(
+                self, sequences, initial_state, mask, training, self._options
+            )
+        except BaseException:
+            # Keras would reuse this call's dropout masks in the next one.
+            _internals.reset_dropout_masks(self)
+            raise
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "segment_length": self.segment_length,
+            "memory_budget": self.memory_budget,
+            "swap_memory": self.swap_memory,
+        }
+
+
+@_register
+class RNN(_Checkpointed):
+    """`keras.layers.RNN`, recomputing its activations in the backward pass.
+
+    A list of cells runs all its layers inside each segment, so no layer's whole sequence is held.
+    The method is that of Gruslys et al. (2016), "Memory-Efficient Backpropagation Through Time".
+
+    >>> layer = ms.layers.RNN([keras.layers.LSTMCell(8), keras.layers.GRUCell(4)])
+    >>> layer(tf.ones([2, 100, 3])).shape
+    TensorShape([2, 4])
+
+    It takes the arguments of the Keras layer, and these keywords:
+
+    Args:
+        segment_length: the steps between two checkpoints. By default chosen from the shapes.
+        memory_budget: the most to hold for the backward pass: bytes, a size such as "512MiB", or
+            a share such as "25%" of what the layer needs without checkpointing.
+        swap_memory: on an accelerator, keep the checkpoints in host memory.
+    """
+
+
+@_register
+class LSTM(_Checkpointed, keras.layers.LSTM):
+    """`keras.layers.LSTM`, with the three more options of `RNN`.
+
+    >>> ms.layers.LSTM(8, return_sequences=True, memory_budget="1MiB")(tf.ones([2, 100, 3])).shape
+    TensorShape([2, 100, 8])
+    """
+
+
+@_register
+class GRU(_Checkpointed, keras.layers.GRU):
+    """`keras.layers.GRU`, with the three more options of `RNN`."""
+
+
+@_register
+class SimpleRNN(_Checkpointed, keras.layers.SimpleRNN):
+    """`keras.layers.SimpleRNN`, with the three more options of `RNN`."""
+
+
+@_register
+class ConvLSTM1D(_Checkpointed, keras.layers.ConvLSTM1D):
+    """`keras.layers.ConvLSTM1D`, with the three more options of `RNN`."""
+
+
+@_register
+class ConvLSTM2D(_Checkpointed, keras.layers.ConvLSTM2D):
+    """`keras.layers.ConvLSTM2D`, with the three more options of `RNN`."""
+
+
+@_register
+class ConvLSTM3D(_Checkpointed, keras.layers.ConvLSTM3D):
+    """`keras.layers.ConvLSTM3D`, with the three more options of `RNN`."""

@@ -1,0 +1,102 @@
+"""Runs the built-in cells on their tuned kernels, or on cuDNN where Keras would."""
+
+import keras
+import tensorflow as tf
+
+from tf_memsave import _internals
+from tf_memsave._kernels import cudnn, keras_cells
+from tf_memsave._kernels.cells import CellConfig
+from tf_memsave._kernels.stack import StackKernel
+from tf_memsave._loops import placement
+from tf_memsave._loops.engine import make_loop, run_loop
+from tf_memsave._loops.kernel import Inputs, Tensors
+from tf_memsave.layers._call import RecurrentCall, Results, where_rows
+
+
+def uses_cudnn(call: RecurrentCall, configs: tuple[CellConfig, ...] | None) -> bool:
+    """Raises if `use_cudnn=True` cannot be honoured."""
+    layer = call.layer
+    asked = isinstance(layer, keras.layers.LSTM | keras.layers.GRU) and layer.use_cudnn
+    if not asked:
+        return False
+    if not (configs and cudnn.supports(configs[0])) or layer.unroll or layer.recurrent_dropout:
+        obstacle = (
+            "it needs tanh and sigmoid, a bias, reset_after=True for a GRU, and neither "
+            "recurrent_dropout nor unroll"
+        )
+    elif placement.accelerator() is None:
+        obstacle = "the layer is not on a GPU"
+    elif _internals.in_xla_context():
+        obstacle = "XLA cannot call it"
+        placement.warn_once(
+            "A recurrent layer cannot use cuDNN under XLA. Pass jit_compile=False to use it."
+        )
+    else:
+        layer.supports_jit = False
+        return True
+    if asked is True:
+        raise ValueError(
+            f"use_cudnn=True was given for {call.name}, but cuDNN is not supported here: "
+            f'{obstacle}. Pass use_cudnn="auto" to use it only where it can be.'
+        )
+    return False
+
+
+def run_tuned(call: RecurrentCall, configs: tuple[CellConfig, ...], on_cudnn: bool) -> Results:
+    constants = keras_cells.constants_of(call.layer.cell, bool(call.training))
+    _check_shapes(call)
+    if not on_cudnn:
+        return _run(call, StackKernel, configs, constants)
+    if call.mask is None:
+        return _run(call, cudnn.CudnnKernel, configs, constants)
+    accepted = cudnn.accepts_mask(call.mask)
+    return tf.cond(
+        accepted,
+        lambda: _run(call, cudnn.CudnnKernel, configs, constants),
+        lambda: _run(call, StackKernel, configs, constants),
+    )
+
+
+def _run(
+    call: RecurrentCall,
+    kind: type[StackKernel],
+    configs: tuple[CellConfig, ...],
+    constants: Tensors,
+) -> Results:
+    layer, mask, dtype = call.layer, call.mask, configs[0].dtype
+    xs, last_is_shown = [tf.cast(call.sequences, dtype)], None
+    if mask is not None and kind is cudnn.CudnnKernel:
+        xs += [mask, mask]
+    elif mask is not None:
+        # A masked step repeats the last output, which is the state once there has been a real step.
+        has_begun = tf.cumsum(tf.cast(mask, tf.int32), axis=1, reverse=layer.go_backwards) > 0
+        shown = mask if layer.zero_output_for_mask else has_begun
+        xs, last_is_shown = [*xs, mask, shown], shown[:, 0 if layer.go_backwards else -1]
+    kernel = kind(configs, bool(layer.return_sequences), mask is not None)
+    loop = make_loop(kernel, call.order, call.options, layer.unroll)
+    state, sequences = run_loop(
+        loop, Inputs(constants, call.state, xs), call.steps, call.options, call.name
+    )
+    h = state[-configs[-1].kind.states]
+    last_output = h if last_is_shown is None else where_rows(last_is_shown, h, tf.zeros_like(h))
+    return Results(last_output, sequences, state)
+
+
+def _check_shapes(call: RecurrentCall) -> None:
+    """The kernels are traced for any shape, so they would not say what is wrong."""
+    cells = keras_cells.members(call.layer.cell)
+    features, shape = cells[0].kernel.shape[0], call.sequences.shape
+    if not shape.is_compatible_with([None, None, features]):
+        raise ValueError(
+            f"{call.name} got sequences of the shape {shape}, but it was built for "
+            f"(batch, steps, {features}). Reshape them to that."
+        )
+    widths = [width for cell in cells for width in keras.tree.flatten(cell.state_size)]
+    shapes = [state.shape for state in call.state]
+    if len(shapes) != len(widths) or not all(
+        shape.is_compatible_with([None, width]) for shape, width in zip(shapes, widths)
+    ):
+        raise ValueError(
+            f"{call.name} got an initial_state of the shapes {[tuple(s) for s in shapes]}. "
+            f"Give {len(widths)} of the shape (batch, units), with units {widths}."
+        )
