@@ -21,8 +21,8 @@ SAME = "same"
 
 
 def on_replicas(step, strategy, mode):
-    # XLA compiles for one device, so it goes inside `run`.
-    inner, outer = (MODES["XLA"](step), "graph") if mode == "XLA" else (step, mode)
+    # XLA compiles for one device, so each replica has a compiled function of its own.
+    inner, outer = (lambda x: MODES["XLA"](step)(x), "graph") if mode == "XLA" else (step, mode)
     return MODES[outer](lambda x: strategy.experimental_local_results(strategy.run(inner, (x,))))
 
 

@@ -35,6 +35,7 @@ is_any_tape_active = record.could_possibly_record
 is_watched = record.should_record_backprop
 
 eager_context = context.context
+slow_path = execute
 skip_autograph = autograph.autograph_artifact
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_memsave import _internals_replay as _internals
 from tf_memsave._replay import operations
 from tf_memsave._replay.gradients import Gradient, as_list
+from tf_memsave._replay.hooks import Hook
 from tf_memsave._replay.recording import Recording
 from tf_memsave._replay.steps import Region, Source, Step
 
@@ -63,46 +64,77 @@ class EagerStep(Step):
 
 
 class EagerRecording(Recording):
-    """Hears of each op just after it has run and the tapes have recorded it."""
+    """Hears of each op of its thread just after it has run and the tapes have recorded it."""
 
     identify = staticmethod(_internals.eager_id)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         context = _internals.eager_context()
-        callback = functools.partial(self._on_op, threading.get_ident())
+        # One for each recording: replicas share their list of callbacks.
+        callback = functools.partial(_after_fast_op, self)
         context.add_op_callback(callback)
+        _thread.recording = self
         try:
-            yield
+            with _slow_op_hook:
+                yield
         finally:
+            _thread.recording = None
             context.remove_op_callback(callback)
 
-    def _on_op(
-        self,
-        thread: int,
-        op_type: str | bytes,
-        inputs: Sequence[tf.Tensor],
-        attrs: tuple[Any, ...],
-        outputs: Sequence[tf.Tensor],
-        op_name: str | None = None,
-        graph: tf.Graph | None = None,
+    def take_in(
+        self, op_type: str, inputs: list[tf.Tensor], attrs: Sequence[Any], outputs: list[tf.Tensor]
     ) -> None:
-        # Replicas share one list of callbacks.
-        if graph is not None or thread != threading.get_ident() or not _is_replayable(op_type):
+        if not (_is_replayable(op_type) and self.is_worth_replaying(inputs, outputs)):
             return
-        inputs, outputs = list(inputs), list(outputs)
-        if self.is_worth_replaying(inputs, outputs) and not _internals.has_tangents(inputs):
+        if not _internals.has_tangents(inputs):
             sources = [self.source_of(tensor) for tensor in inputs]
-            step = EagerStep(self.region, sources, str(op_type), tuple(attrs), inputs, outputs)
+            step = EagerStep(self.region, sources, op_type, tuple(attrs), inputs, outputs)
             self.add(step, outputs)
             step.replace_tape_entry(inputs, outputs)
 
 
+class _Thread(threading.local):
+    recording: EagerRecording | None = None
+
+
+_thread = _Thread()
+
+
+def _after_fast_op(
+    recording: EagerRecording,
+    op_type: str | bytes,
+    inputs: Sequence[tf.Tensor],
+    attrs: Sequence[Any],
+    outputs: Sequence[tf.Tensor],
+    op_name: str | None = None,
+    graph: tf.Graph | None = None,
+) -> None:
+    # A name in bytes comes from the slow path, before the tapes have heard of the op.
+    if recording is _thread.recording and graph is None and isinstance(op_type, str):
+        recording.take_in(op_type, list(inputs), attrs, list(outputs))
+
+
+def _record_slow_op(
+    record: Callable[..., None],
+    op_type: str,
+    inputs: Sequence[tf.Tensor],
+    attrs: Sequence[Any],
+    outputs: Sequence[tf.Tensor],
+) -> None:
+    record(op_type, inputs, attrs, outputs)
+    if _thread.recording is not None and tf.executing_eagerly():
+        _thread.recording.take_in(op_type, list(inputs), attrs, list(outputs))
+
+
+# An op takes the slow path when Python must convert an input, such as a Keras variable.
+_slow_op_hook = Hook(_internals.slow_path, "record_gradient", _record_slow_op)
+
+
 @functools.lru_cache(maxsize=4096)
-def _is_replayable(op_type: str | bytes) -> bool:
-    # A name in bytes comes from the slow path, which tells the tapes only afterwards.
+def _is_replayable(op_type: str) -> bool:
     # A custom gradient hangs on an `Identity`, and a replay would lose it.
-    if isinstance(op_type, bytes) or op_type in ("Identity", "IdentityN"):
+    if op_type in ("Identity", "IdentityN"):
         return False
     op_def = _internals.op_def_of(op_type)
     return op_def is not None and operations.is_repeatable(op_def)
