@@ -1,0 +1,1 @@
+"""Analyses a traced step, plans what to recompute, rewrites the graph and reports."""

@@ -1,0 +1,95 @@
+"""Plans a recorded graph under the user's options."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_memsave._graph import op_traits
+from tf_memsave._graph.capture import Capture, capture
+from tf_memsave._graph.options import StepOptions
+from tf_memsave._graph.planning.planner import Plan, Planner
+from tf_memsave._graph.planning.program import Program
+from tf_memsave._graph.recording import Recording
+from tf_memsave._graph.shapes import NOMINAL_LENGTH
+from tf_memsave._schedule.budget import format_size
+
+# What no plan can look into is worth a word once it holds this much, and this share of the peak.
+_MUCH_BYTES, _MUCH_SHARE = 2**18, 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The plan for one replica of one graph.
+
+    Attributes:
+      budget: The user's budget in bytes, if it could be applied.
+      remarks: What the user should know, each a sentence or two.
+    """
+
+    recording: Recording
+    program: Program
+    planner: Planner
+    plan: Plan
+    budget: int | None
+    remarks: list[str]
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.budget is not None and self.plan.peak > self.budget
+
+
+def plan_graph(
+    recording: Recording, results: Sequence[tf.Tensor], options: StepOptions
+) -> list[Outcome]:
+    captured = capture(recording, results)
+    return [_plan(recording, captured, program, options) for program in captured.programs]
+
+
+def _plan(
+    recording: Recording, captured: Capture, program: Program, options: StepOptions
+) -> Outcome:
+    planner = Planner(program, options.strategy)
+    remarks = []
+    budget = None
+    if options.budget is not None and options.budget.size is not None and captured.shapes.guessed:
+        remarks.append(
+            f"{options.budget} cannot be checked, because an input has the shape "
+            f"{captured.shapes.guessed[0].shape}. The step is planned as if it had no budget. "
+            'Give the input a definite shape, or the budget as a share such as "25%".'
+        )
+    elif options.budget is not None:
+        budget = options.budget.in_bytes(planner.unchanged.peak)
+    plan = planner.lowest() if budget is None else planner.within(budget)
+    remarks += _opaque_parts(captured, program, max(_MUCH_BYTES, _MUCH_SHARE * plan.peak))
+    return Outcome(recording, program, planner, plan, budget, remarks)
+
+
+def _opaque_parts(captured: Capture, program: Program, much: float) -> list[str]:
+    loops = {loop.op: loop for loop in captured.plain_loops}
+    read_backward = {
+        value for node in program.nodes if node.gradient_call is not None for value in node.inputs
+    }
+    remarks = []
+    for node in program.nodes:
+        held = sum(value.size for value in node.outputs if value in read_backward)
+        if node.gradient_call is not None or not held:
+            continue
+        loop = loops.get(node.op)
+        if loop is not None and (held >= much or loop.iterations is None):
+            amount = format_size(held)
+            if loop.iterations is None:
+                amount = f"{format_size(held // NOMINAL_LENGTH)} an iteration"
+                if held * NOMINAL_LENGTH < much:
+                    continue
+            remarks.append(
+                f'The loop "{node.op.name}" holds about {amount} for the backward pass, and no '
+                "plan can look into it. Write it with tf_memsave.scan or tf_memsave.while_loop."
+            )
+        elif node.op.type in op_traits.CALLS and held >= much:
+            remarks.append(
+                f'The call "{node.op.name}" holds about {format_size(held)} for the backward '
+                "pass. It is compiled or loaded, so no plan can look into it. Wrap it in "
+                "tf_memsave.recompute."
+            )
+    return remarks

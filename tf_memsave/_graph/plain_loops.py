@@ -1,0 +1,83 @@
+"""Estimates what a `tf.while_loop` piles up, one tensor for each iteration."""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+from tf_memsave import _internals_graph as _internals
+from tf_memsave._graph import op_traits
+from tf_memsave._graph.planning.program import Kind
+from tf_memsave._graph.shapes import NOMINAL_LENGTH, Shapes
+
+_APPENDED_INPUT = {"TensorListPushBack": 1, "TensorListSetItem": 2}
+_MAXIMUM_ITERATIONS = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainLoop:
+    """A loop that no plan can look into.
+
+    Attributes:
+      iterations: None where the graph does not tell.
+      list_bytes: The size of each output that is a list of tensors, by the output's index.
+    """
+
+    op: tf.Operation
+    iterations: int | None
+    list_bytes: dict[int, int]
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self.list_bytes.values())
+
+
+def examine(op: tf.Operation, shapes: Shapes) -> PlainLoop:
+    condition, body = _internals.loop_graphs(op)
+    given = {id(inner): shapes.of(outer) for inner, outer in zip(body.inputs, op.inputs)}
+    inner_shapes = Shapes([o for o in body.get_operations() if o.inputs], given, shapes.batch)
+    iterations = _iterations(op, condition, shapes)
+    next_value = dict(zip(map(id, body.inputs), body.outputs))
+    counted: set[int] = set()
+    list_bytes = {}
+    for index, output in enumerate(body.outputs):
+        appending = _source(output, inner_shapes).op
+        if appending.type not in _APPENDED_INPUT:
+            continue
+        item = _source(appending.inputs[_APPENDED_INPUT[appending.type]], inner_shapes)
+        item = _source(next_value.get(id(item), item), inner_shapes)
+        is_shared = item.op.type in op_traits.RESIDENT or item.op.type == "TensorListGetItem"
+        if is_shared or id(item) in counted:
+            continue
+        counted.add(id(item))
+        size = inner_shapes.size(item)
+        if item.dtype == tf.variant and item.op.type in op_traits.LOOPS:
+            size = examine(item.op, inner_shapes).list_bytes.get(item.value_index, 0)
+        list_bytes[index] = size * (NOMINAL_LENGTH if iterations is None else iterations)
+    return PlainLoop(op, iterations, list_bytes)
+
+
+def _source(tensor: tf.Tensor, shapes: Shapes) -> tf.Tensor:
+    while op_traits.kind_of(tensor.op, shapes.of) is Kind.VIEW:
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def _iterations(op: tf.Operation, condition: tf.Graph, shapes: Shapes) -> int | None:
+    outer = dict(zip(map(id, condition.inputs), op.inputs))
+
+    def number(tensor: tf.Tensor) -> float | None:
+        value = tf.get_static_value(outer.get(id(tensor), tensor))
+        return None if value is None or value.size != 1 else float(value.item())
+
+    bounds = [number(op.inputs[_MAXIMUM_ITERATIONS])]
+    for test in condition.get_operations():
+        if test.type in ("Less", "LessEqual") and test.inputs[0].dtype.is_integer:
+            start, stop = map(number, test.inputs)
+            if start is not None and stop is not None:
+                bounds.append(stop - start + (test.type == "LessEqual"))
+    known = [bound for bound in bounds if bound is not None and bound >= 0]
+    if known:
+        return math.ceil(min(known))
+    unstacked = [t.op.inputs[0] for t in op.inputs if t.op.type == "TensorListFromTensor"]
+    return next((shapes.of(tensor)[0] for tensor in unstacked if shapes.of(tensor)), None)

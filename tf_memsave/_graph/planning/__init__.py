@@ -1,0 +1,1 @@
+"""Plans recomputation on plain data. Nothing here needs TensorFlow."""

@@ -1,0 +1,165 @@
+"""The patches through which a step's trace is followed. They exist only while one is traced.
+
+They are global, so each one steps aside unless its caller is part of such a step.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_memsave import _internals_graph as _internals
+from tf_memsave._graph import tracing
+
+_ENTRY_POINTS = {f"tf_memsave.{name}" for name in ("_hooks", "_decorator", "_convert", "_inspect")}
+_STOCK_LOOP_OWNERS = (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)
+
+_lock = threading.Lock()
+_users = 0
+_originals: list[tuple[Any, str, Any]] = []
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    """Replica threads enter and leave in any order, so users are counted, never stacked."""
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _patch(tf.GradientTape, "gradient", _gradient)
+            _patch(_internals.Function, "__call__", _call_function)
+            _patch(_internals.func_graph_module, "func_graph_from_py_func", _trace_inner_graph)
+            for owner in _STOCK_LOOP_OWNERS:
+                _patch(owner, "inner_loop", _inner_loop)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while _originals and not _users:
+                setattr(*_originals.pop())
+
+
+def _patch(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    original = vars(owner)[name]
+
+    @_internals.hidden_from_autograph
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        trace = tracing.current()
+        if trace is None or _called_by_this_package():
+            return original(*args, **kwargs)
+        return hook(trace, original, *args, **kwargs)
+
+    _originals.append((owner, name, original))
+    setattr(owner, name, patched)
+
+
+def _called_by_this_package() -> bool:
+    """Loops and `recompute` trace and differentiate for themselves, and need no help."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module == tracing.__name__:
+            return False
+        if module.startswith("tf_memsave.") and module not in _ENTRY_POINTS:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _gradient(
+    trace: tracing.Trace,
+    original: Callable[..., Any],
+    /,
+    tape: tf.GradientTape,
+    target: Any,
+    sources: Any,
+    output_gradients: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if trace.is_differentiating:  # A custom gradient is using a tape of its own.
+        return original(tape, target, sources, output_gradients, *args, **kwargs)
+    trace.takes_gradient = True
+    with trace.gradient_call(output_gradients):
+        gradients = original(tape, target, sources, output_gradients, *args, **kwargs)
+        # The caller must not hold a sum itself, or that could not be replaced by a running one.
+        return tf.nest.map_structure(_through_identity, gradients)
+
+
+def _through_identity(gradient: Any) -> Any:
+    is_sum = tf.is_symbolic_tensor(gradient) and gradient.op.type == "AddN"
+    return tf.identity(gradient) if is_sum else gradient
+
+
+def _call_function(
+    trace: tracing.Trace, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Traces the body of a nested `tf.function` into the step, where the planner can see it."""
+    graph = tf.compat.v1.get_default_graph()
+    starts_xla = _internals.asks_for_xla(function) and not _internals.is_compiled_by_xla(graph)
+    if starts_xla or _internals.function_attributes(function):
+        # It must stay a call. An earlier trace would hide its gradients from us, and ours is not
+        # for others to reuse.
+        return original(_internals.with_body(function, function.python_function), *args, **kwargs)
+    if function.input_signature is None:
+        args, kwargs = _converted((args, kwargs), np.ndarray | np.generic)
+    else:
+        args, kwargs = _fitted_to_signature(function, args, kwargs)
+    result = _internals.body_of(function)(*args, **kwargs)
+    return _converted(result, np.ndarray | np.generic | bool | int | float | str | tf.Variable)
+
+
+def _converted(structure: Any, types: Any) -> Any:
+    """A copy with tensors for the leaves of `types`, as a `tf.function` would pass on."""
+    return tf.nest.map_structure(
+        lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, types) else leaf, structure
+    )
+
+
+def _fitted_to_signature(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def fitted(spec: Any, value: Any) -> Any:
+        if isinstance(spec, dict):
+            return {key: fitted(spec[key], item) for key, item in value.items()}
+        if isinstance(spec, list | tuple):
+            items = [fitted(*pair) for pair in zip(spec, value, strict=True)]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if not isinstance(spec, tf.TensorSpec):
+            return value
+        tensor = tf.convert_to_tensor(value, spec.dtype)
+        spec.shape.assert_is_compatible_with(tensor.shape)
+        return tensor
+
+    bound = function.function_type.bind(*args, **kwargs)
+    specs = function.input_signature
+    return (*map(fitted, specs, bound.args), *bound.args[len(specs) :]), bound.kwargs
+
+
+def _trace_inner_graph(
+    trace: tracing.Trace, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    graph = original(*args, **kwargs)
+    trace.finish_inner(graph)
+    return graph
+
+
+def _inner_loop(
+    trace: tracing.Trace,
+    original: Callable[..., Any],
+    layer: keras.layers.RNN,
+    /,
+    sequences: Any,
+    initial_state: Any,
+    mask: Any,
+    training: bool = False,
+) -> Any:
+    is_stock = any(type(layer).inner_loop is owner.inner_loop for owner in _STOCK_LOOP_OWNERS)
+    if not is_stock or not trace.routes_layers or True:
+        return original(layer, sequences, initial_state, mask, training)
