@@ -17,7 +17,9 @@ from tensorflow.python.ops import (
     resource_variable_ops,
     while_v2,
 )
+from tensorflow.python.ops.parallel_for import pfor
 
+register_vectorized = pfor.RegisterPFor
 optimization_barrier = gen_xla_ops.xla_optimization_barrier
 
 FuncGraph = func_graph.FuncGraph

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -25,6 +26,14 @@ def _barrier_gradient(op: tf.Operation, *gradients: tf.Tensor | None) -> list[tf
     return [next(ordered) if isinstance(g, tf.Tensor) else g for g in gradients]
 
 
-# TensorFlow gives the op no gradient; if a later release does, that one stands.
+def _vectorized_barrier(batch: Any) -> list[Any]:
+    """For `tape.jacobian`, which maps the backward pass over many gradients."""
+    ordered = barrier([wrapped.t for wrapped in batch.inputs])
+    return [wrapped._replace(t=tensor) for wrapped, tensor in zip(batch.inputs, ordered)]
+
+
+# TensorFlow has neither rule for the op; if a later release does, that one stands.
+with contextlib.suppress(AssertionError):
+    _internals.register_vectorized("XlaOptimizationBarrier")(_vectorized_barrier)
 with contextlib.suppress(KeyError):
     tf.RegisterGradient("XlaOptimizationBarrier")(_barrier_gradient)

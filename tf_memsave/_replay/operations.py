@@ -10,6 +10,7 @@ from tf_memsave import _internals_replay as _internals
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 LOOPS = frozenset({"While", "StatelessWhile"})
+COMPOUND = CALLS | BRANCHES | LOOPS
 
 # Run for what they do. They return nothing, so a replay can leave them out.
 EFFECTS = frozenset({"Assert", "PrintV2"})

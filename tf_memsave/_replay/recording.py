@@ -77,7 +77,7 @@ class Recording(abc.ABC):
         return not is_mask or any(isinstance(self.source_of(t), Value) for t in inputs)
 
     def _release(self, steps: Sequence[Step], result: Any) -> None:
-        sources = [self.source_of(tensor) for tensor in _tensors_in(result)]
+        sources = [self.source_of(tensor) for tensor in tensors_in(result)]
         returned = {source for source in sources if isinstance(source, Value)}
         for value in returned:
             value.step.outputs[value.position].is_returned = True
@@ -91,7 +91,7 @@ class Recording(abc.ABC):
                     output.original = None
 
 
-def _tensors_in(result: Any) -> list[tf.Tensor]:
+def tensors_in(result: Any) -> list[tf.Tensor]:
     flat = tf.nest.flatten(result, expand_composites=True)
     return [leaf for leaf in flat if isinstance(leaf, tf.Tensor)]
 
