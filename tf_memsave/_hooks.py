@@ -16,8 +16,13 @@ import tensorflow as tf
 
 from tf_memsave import _internals_graph as _internals
 from tf_memsave._graph import tracing
+from tf_memsave._loops import footprint
+from tf_memsave._loops.options import LoopOptions
+from tf_memsave.layers._inner_loop import checkpointed_inner_loop
 
-_ENTRY_POINTS = {f"tf_memsave.{name}" for name in ("_hooks", "_decorator", "_convert", "_inspect")}
+_ENTRY_POINTS = {
+    f"tf_memsave.{name}" for name in ("_cli", "_convert", "_decorator", "_hooks", "_inspect")
+}
 _STOCK_LOOP_OWNERS = (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)
 
 _lock = threading.Lock()
@@ -37,13 +42,16 @@ def installed() -> Iterator[None]:
             _patch(_internals.func_graph_module, "func_graph_from_py_func", _trace_inner_graph)
             for owner in _STOCK_LOOP_OWNERS:
                 _patch(owner, "inner_loop", _inner_loop)
+            footprint.listeners.append(_note_loop)
     try:
         yield
     finally:
         with _lock:
             _users -= 1
-            while _originals and not _users:
-                setattr(*_originals.pop())
+            if not _users:
+                footprint.listeners.remove(_note_loop)
+                while _originals:
+                    setattr(*_originals.pop())
 
 
 def _patch(owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -161,5 +169,13 @@ def _inner_loop(
     training: bool = False,
 ) -> Any:
     is_stock = any(type(layer).inner_loop is owner.inner_loop for owner in _STOCK_LOOP_OWNERS)
-    if not is_stock or not trace.routes_layers or True:
+    if not is_stock or not trace.routes_layers:
         return original(layer, sequences, initial_state, mask, training)
+    trace.routed_layers.append(layer.name)
+    options = LoopOptions.parse(segment_length=None, memory_budget=None, swap_memory=False)
+    return checkpointed_inner_loop(layer, sequences, initial_state, mask, training, options)
+
+
+def _note_loop(loop: footprint.Footprint) -> None:
+    if (trace := tracing.current()) is not None:
+        trace.note_loop(loop)

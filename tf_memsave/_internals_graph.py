@@ -8,7 +8,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import auto_control_deps, func_graph
-from tensorflow.python.ops import control_flow_util, while_v2
+from tensorflow.python.ops import control_flow_util, handle_data_util, while_v2
 from tensorflow.python.util import _pywrap_util_port
 
 Function = polymorphic_function.Function
@@ -57,6 +57,11 @@ def update_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
 
 def add_control_inputs(op: tf.Operation, others: Iterable[tf.Operation]) -> None:
     op._add_control_inputs(list(others))
+
+
+def variable_specs(handle: tf.Tensor) -> list[tf.TensorSpec]:
+    contents = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return [tf.TensorSpec(tf.TensorShape(part.shape), part.dtype) for part in contents]
 
 
 def loop_graphs(op: tf.Operation) -> list[tf.Graph]:

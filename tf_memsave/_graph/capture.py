@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from tf_memsave import _internals_graph as _internals
-from tf_memsave._graph import op_traits, plain_loops, scratch
+from tf_memsave._graph import engine_loops, op_traits, plain_loops, scratch
 from tf_memsave._graph.planning.program import Kind, Node, Program, Value
 from tf_memsave._graph.recording import Recording
 from tf_memsave._graph.shapes import Shapes, holds_numbers
@@ -27,7 +27,7 @@ def capture(recording: Recording, results: Sequence[tf.Tensor]) -> Capture:
     loops = {
         op: plain_loops.examine(op, shapes)
         for op in ops
-        if op.type in op_traits.LOOPS and recording.engine_loop_of(op) is None
+        if op.type in op_traits.LOOPS and not engine_loops.scope_of(op, recording.footprints)
     }
     # One order across replicas would deadlock on their collectives.
     devices = recording.replica_devices()
@@ -102,11 +102,11 @@ class _Describer:
             node.gradient_call = calls.get(op)
             node.seeds_gradient = op in seeds
         nodes = list(self._nodes.values())
+        engine_loops.account_for(nodes, self._recording.footprints, self._known(outliving))
         for node in nodes:
             if _is_gradient_sum(node) and id(node.op.outputs[0]) not in outliving:
                 node.kind = Kind.SUM
         _keep_what_noise_becomes(nodes)
-        self._account_for_engine_loops(nodes)
         return Program(nodes, self._known(outliving), self._known(map(id, self._recording.marked)))
 
     def _known(self, tensor_ids: Iterable[int]) -> frozenset[Value]:
@@ -166,12 +166,6 @@ class _Describer:
             self._tokens[op] = Value()
             self._nodes[op].outputs += (self._tokens[op],)
         return self._tokens[op]
-
-    def _account_for_engine_loops(self, nodes: Sequence[Node]) -> None:
-        """This package's loops order their own work, and tell what they hold."""
-        for node in nodes:
-            if self._recording.engine_loop_of(node.op) is not None:
-                node.recomputable = False
 
 
 def _is_gradient_sum(node: Node) -> bool:

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_memsave._graph import op_traits
+from tf_memsave import _internals_graph as _internals
+from tf_memsave._graph import engine_loops, op_traits
 from tf_memsave._graph.capture import Capture, capture
 from tf_memsave._graph.options import StepOptions
 from tf_memsave._graph.planning.planner import Plan, Planner
 from tf_memsave._graph.planning.program import Program
 from tf_memsave._graph.recording import Recording
 from tf_memsave._graph.shapes import NOMINAL_LENGTH
+from tf_memsave._loops.footprint import Footprint
 from tf_memsave._schedule.budget import format_size
 
 # What no plan can look into is worth a word once it holds this much, and this share of the peak.
@@ -24,7 +26,8 @@ class Outcome:
 
     Attributes:
       budget: The user's budget in bytes, if it could be applied.
-      remarks: What the user should know, each a sentence or two.
+      loops: This package's own loops in the program.
+      remarks: What the user should be warned of, each a sentence or two.
     """
 
     recording: Recording
@@ -32,7 +35,18 @@ class Outcome:
     planner: Planner
     plan: Plan
     budget: int | None
+    loops: list[Footprint]
     remarks: list[str]
+
+    @property
+    def caveats(self) -> list[str]:
+        """What makes the predicted figures less sure."""
+        caveats = []
+        if _internals.is_compiled_by_xla(self.recording.graph):
+            caveats.append("XLA fuses and orders ops in its own way, so the peaks are rough.")
+        if self.loops:
+            caveats.append("The extra compute leaves out what the loop engine recomputes.")
+        return caveats
 
     @property
     def is_over_budget(self) -> bool:
@@ -50,6 +64,8 @@ def _plan(
     recording: Recording, captured: Capture, program: Program, options: StepOptions
 ) -> Outcome:
     planner = Planner(program, options.strategy)
+    scopes = {engine_loops.scope_of(node.op, recording.footprints) for node in program.nodes}
+    loops = [loop for scope, loop in recording.footprints.items() if scope in scopes]
     remarks = []
     budget = None
     if options.budget is not None and options.budget.size is not None and captured.shapes.guessed:
@@ -59,13 +75,33 @@ def _plan(
             'Give the input a definite shape, or the budget as a share such as "25%".'
         )
     elif options.budget is not None:
-        budget = options.budget.in_bytes(planner.unchanged.peak)
+        budget = options.budget.in_bytes(planner.unchanged.peak + _saved_by_loops(loops))
+        remarks += _unmeasured(loops)
     plan = planner.lowest() if budget is None else planner.within(budget)
-    remarks += _opaque_parts(captured, program, max(_MUCH_BYTES, _MUCH_SHARE * plan.peak))
-    return Outcome(recording, program, planner, plan, budget, remarks)
+    remarks += _opaque_parts(recording, captured, program, plan.peak)
+    return Outcome(recording, program, planner, plan, budget, loops, remarks)
 
 
-def _opaque_parts(captured: Capture, program: Program, much: float) -> list[str]:
+def _saved_by_loops(loops: Sequence[Footprint]) -> int:
+    return sum(
+        max((loop.unchecked_bytes or 0) - (loop.held_bytes or 0) - (loop.working_bytes or 0), 0)
+        for loop in loops
+    )
+
+
+def _unmeasured(loops: Sequence[Footprint]) -> list[str]:
+    return [
+        f"The budget leaves out the checkpoints of {loop.name}, whose shapes are not all known "
+        "when the step is traced. Give the inputs definite shapes to have them counted."
+        for loop in loops
+        if loop.held_bytes is None
+    ]
+
+
+def _opaque_parts(
+    recording: Recording, captured: Capture, program: Program, peak: int
+) -> list[str]:
+    much = max(_MUCH_BYTES, _MUCH_SHARE * peak)
     loops = {loop.op: loop for loop in captured.plain_loops}
     read_backward = {
         value for node in program.nodes if node.gradient_call is not None for value in node.inputs
@@ -74,6 +110,8 @@ def _opaque_parts(captured: Capture, program: Program, much: float) -> list[str]
     for node in program.nodes:
         held = sum(value.size for value in node.outputs if value in read_backward)
         if node.gradient_call is not None or not held:
+            continue
+        if engine_loops.scope_of(node.op, recording.footprints):
             continue
         loop = loops.get(node.op)
         if loop is not None and (held >= much or loop.iterations is None):

@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
+
+from tf_memsave._loops.footprint import Footprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Recording:
       start: How many ops the graph had before the step.
       stand_ins: Shapes to assume for inputs with unknown dimensions, by `id` of the tensor.
       batch: The batch size to assume, if one has been seen.
-      engine_loops: The footprints of this package's loops.
+      footprints: What this package's loops take, by their name scopes.
     """
 
     graph: tf.Graph
@@ -41,16 +42,13 @@ class Recording:
     marked: list[tf.Tensor] = dataclasses.field(default_factory=list)
     stand_ins: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     batch: int | None = None
-    engine_loops: list[Any] = dataclasses.field(default_factory=list)
+    footprints: dict[str, Footprint] = dataclasses.field(default_factory=dict)
 
     def new_ops(self) -> list[tf.Operation]:
         return self.graph.get_operations()[self.start :]
 
     def replica_devices(self) -> list[str]:
         return sorted({call.device for call in self.calls if call.device is not None})
-
-    def engine_loop_of(self, op: tf.Operation) -> Any:
-        return None
 
     def gradient_ops(
         self, ops: Sequence[tf.Operation]

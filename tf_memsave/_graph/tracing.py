@@ -17,6 +17,7 @@ from tf_memsave._graph.outcome import Outcome, plan_graph
 from tf_memsave._graph.planning.planner import Strategy
 from tf_memsave._graph.recording import GradientCall, Recording
 from tf_memsave._graph.rewrite import rewrite
+from tf_memsave._loops.footprint import Footprint
 
 _traces: dict[tf.Graph, "Trace"] = {}
 
@@ -44,13 +45,14 @@ class Trace:
       routed_layers: The stock recurrent layers that were given this package's loop engine.
     """
 
-    def __init__(self, name: str, options: StepOptions, *, rewrites: bool = True) -> None:
+    def __init__(self, name: str, options: StepOptions | None, *, rewrites: bool = True) -> None:
+        """With no `options`, those of the first decorator met hold."""
         self.name = name
-        self.options = options
+        self.options = options or StepOptions()
         self.outcomes: list[Outcome] = []
         self.routed_layers: list[str] = []
         self.routes_layers = True
-        self.awaits_options = False
+        self._awaits_options = options is None
         self.takes_gradient = False
         self._rewrites = rewrites
         graph = tf.compat.v1.get_default_graph()
@@ -80,8 +82,8 @@ class Trace:
 
     def offer(self, options: StepOptions) -> None:
         """Takes the options of the outermost decorator, if the trace is still without any."""
-        if self.awaits_options:
-            self.options, self.awaits_options = options, False
+        if self._awaits_options:
+            self.options, self._awaits_options = options, False
 
     @property
     def is_finished(self) -> bool:
@@ -99,6 +101,9 @@ class Trace:
         if self.options.strategy is Strategy.MARKED and is_chosen:
             for tensor in tensors:
                 self._recording(tensor.graph).marked.append(tensor)
+
+    def note_loop(self, footprint: Footprint) -> None:
+        self._recording(tf.compat.v1.get_default_graph()).footprints[footprint.scope] = footprint
 
     @property
     def is_differentiating(self) -> bool:

@@ -33,11 +33,13 @@ def as_the_executor_runs(round_: Round) -> list[Node]:
     """The round as it runs when nothing orders it.
 
     Whatever in the backward pass needs no gradient starts early, during the forward pass.
+    A sum runs as soon as it has its terms, although the tape makes it last.
     """
     backward = _flatten_sums(round_.backward, round_.results)
     nodes = list(round_.forward)
     for node, is_gradient in zip(backward, _carrying_gradients(backward)):
-        nodes.append(node if is_gradient else dataclasses.replace(node, floating=True))
+        is_early = not is_gradient or node.kind is Kind.SUM
+        nodes.append(dataclasses.replace(node, floating=True) if is_early else node)
     return nodes
 
 
