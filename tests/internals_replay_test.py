@@ -95,11 +95,13 @@ class InternalsTest(absltest.TestCase):
         x, variable, seen = tf.constant([1.0]), keras.Variable([2.0]), []
 
         def callback(op_type, inputs, attrs, outputs, name):
-            seen.append(_internals.run_eagerly(op_type, 1, inputs, attrs)[0])
+            seen.append(_internals.run_eagerly(op_type, 1, list(inputs), attrs)[0])
 
         _internals.eager_context().add_op_callback(callback)
-        tf.raw_ops.Neg(x=x)
-        _internals.eager_context().remove_op_callback(callback)
+        try:
+            tf.raw_ops.Neg(x=x)
+        finally:
+            _internals.eager_context().remove_op_callback(callback)
         self.assertEqual(seen, [-1.0])
         with absltest.mock.patch.object(_internals.slow_path, "record_gradient") as hook:
             with tf.GradientTape():
@@ -130,8 +132,15 @@ class InternalsTest(absltest.TestCase):
         with self.assertRaises(TypeError):
             tf.function(_internals.skip_autograph(magnitude))(x)
 
+    def test_keras_scopes(self):
+        with keras.StatelessScope() as scope:
+            self.assertIs(_internals.stateless_scope(), scope)
+            self.assertFalse(_internals.in_symbolic_scope())
+            with keras.SymbolicScope():
+                self.assertTrue(_internals.in_symbolic_scope())
+
     def test_function_options_and_in_xla_context(self):
-        function = tf.function(lambda: _internals.in_xla_context(), jit_compile=True)
+        function = tf.function(lambda: tf.constant(_internals.in_xla_context()), jit_compile=True)
         options = {"autograph": True, "jit_compile": True, "reduce_retracing": False}
         self.assertEqual(_internals.function_options(function), options)
         self.assertTrue(function())

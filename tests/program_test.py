@@ -51,7 +51,7 @@ def control_flow():
 
     def fn(x):
         def body(i, x):
-            return i + 1, tf.cond(i % 2 == 0, lambda: inner(x), lambda: x * x)
+            return [i + 1, tf.cond(i % 2 == 0, lambda: inner(x), lambda: x * x)]
 
         x = tf.while_loop(lambda i, _: i < 3, body, [0, x], maximum_iterations=3)[1]
         return x * tf.cast(count, x.dtype)
@@ -81,7 +81,7 @@ def custom_gradient_in_a_loop():
     def body(i, x):
         h = x @ w
         [y] = gradients.with_gradient([tf.sin(h)], [h], lambda dy, _: [dy[0] * h])
-        return i + 1, y
+        return [i + 1, y]
 
     return lambda x: tf.while_loop(lambda i, _: i < 2, body, [0, x], maximum_iterations=2)[1], [w]
 
@@ -267,6 +267,15 @@ class ProgramTest(parameterized.TestCase):
     def test_refuses_an_op_that_cannot_be_replayed(self):
         with self.assertRaisesRegex(ValueError, "step uses the op EagerPyFunc"):
             trace(lambda args: [tf.py_function(abs, args, tf.float32)], [SPEC], name="step")
+
+    def test_assignment_in_a_stateless_scope_is_refused_unless_symbolic(self):
+        layer = keras.layers.Dropout(0.5)
+        with keras.StatelessScope() as scope:
+            with self.assertRaisesRegex(ValueError, "fn assigns a Keras variable"):
+                program_of(lambda x: layer(x, training=True))
+            with keras.SymbolicScope():
+                program_of(lambda x: layer(x, training=True))
+        self.assertEmpty(scope.state_mapping)
 
     def test_reserve_holds_only_what_varies_and_is_needed(self):
         w = weight()

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from keras.src.backend.common import stateless_scope as keras_stateless_scope
+from keras.src.backend.common import symbolic_scope
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
@@ -39,6 +41,9 @@ is_watched = record.should_record_backprop
 eager_context = context.context
 slow_path = execute
 skip_autograph = autograph.autograph_artifact
+
+stateless_scope = keras_stateless_scope.get_stateless_scope
+in_symbolic_scope = symbolic_scope.in_symbolic_scope
 
 
 def gradient_override(op: tf.Operation) -> Callable[..., Any] | None:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_memsave import _internals_replay as _internals
-from tf_memsave._replay import losses, operations, randomness, variables
+from tf_memsave._replay import keras_effects, operations, randomness, variables
 from tf_memsave._replay.emitter import SEED, Emitter, Slot, bind
 from tf_memsave._replay.gradients import is_differentiable
 from tf_memsave._replay.pure import PureProgram
@@ -25,7 +25,7 @@ def trace(fn: Callable[[list[tf.Tensor]], Tensors], specs: Specs, name: str = "f
     loss_layers: list[keras.Layer] = []
 
     def traced(*args: tf.Tensor) -> list[tf.Tensor]:
-        with losses.collected() as added:
+        with keras_effects.no_stateless_updates(name), keras_effects.collected_losses() as added:
             outputs = [tf.convert_to_tensor(output) for output in converted(list(args))]
         loss_layers[:] = [layer for layer, _ in added]
         return outputs + [loss for _, loss in added]
@@ -174,9 +174,7 @@ class Program:
 
 def _is_fixed(source: tf.Tensor, placeholder: tf.Tensor) -> bool:
     """Whether a captured tensor is a small constant that shapes or axes may depend on."""
-    if not source.dtype.is_integer:
-        return False
-    return placeholder.op.type == "Const"
+    return source.dtype.is_integer and placeholder.op.type == "Const"
 
 
 def _find_uses(graph: tf.Graph, captures: Tensors, name: str) -> dict[Slot, list[tf.Operation]]:
