@@ -54,6 +54,21 @@ class MeasureTest(parameterized.TestCase):
         growth = sampler.highest_growth([sampler.Reading(*reading) for reading in readings])
         self.assertEqual(growth, 110)
 
+    @parameterized.parameters((0, 110), (40, 180))
+    def test_resident_memory_counts_only_when_small_tensors_fragment_the_heap(self, tiny, expected):
+        peak = sampler.Reading(*(mib * _MIB for mib in (100, 0, 180, 10 + tiny, tiny)))
+        self.assertEqual(sampler.highest_growth([sampler.Reading(0, 0), peak]), expected * _MIB)
+
+    def test_finds_the_gaps_between_live_blocks(self):
+        def gap_bytes():
+            return sum(size * count for size, count in host.free_gaps() if size < 64 * 1024)
+
+        blocks = [bytearray(10_000) for _ in range(4000)]
+        if not (before := gap_bytes()):
+            self.skipTest("Needs glibc's allocator.")
+        del blocks[::2]
+        self.assertAlmostEqual((gap_bytes() - before) / (2000 * 10_000), 1, delta=0.3)
+
     def test_runs_three_times_with_the_arguments(self):
         fn = mock.Mock()
         ms.measure(fn, (1, 2), {"three": 3})

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import pathlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +74,28 @@ def allocated_bytes() -> int:
     Only glibc 2.33 and later tells the two apart. Elsewhere this is `resident_bytes`.
     """
     return _glibc_bytes_in_use() if _glibc_counts_allocations() else resident_bytes()
+
+
+def free_gaps() -> list[tuple[int, int]]:
+    """The free gaps between blocks in glibc's heaps, as pairs of a size and how many have it."""
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    open_buffer = _c_function("fmemopen", pointer, pointer, size, ctypes.c_char_p)
+    describe = _c_function("malloc_info", ctypes.c_int, ctypes.c_int, pointer)
+    close = _c_function("fclose", ctypes.c_int, pointer)
+    if not (open_buffer and describe and close and _glibc_counts_allocations()):
+        return []
+    text = _description_buffer()
+    if not (stream := open_buffer(text, len(text) - 1, b"w")):
+        return []
+    describe(0, stream)
+    close(stream)
+    bins = re.findall(rb'<(?:size|unsorted) [^>]*total="(\d+)" count="([1-9]\d*)"', text.value)
+    return [(int(total) // int(count), int(count)) for total, count in bins]
+
+
+@functools.cache
+def _description_buffer() -> ctypes.Array:
+    return ctypes.create_string_buffer(2**21)
 
 
 def _glibc_bytes_in_use() -> int:
