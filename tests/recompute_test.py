@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import tempfile
 import weakref
 
 import keras
@@ -14,6 +15,7 @@ import tf_memsave as ms
 from benchmarks.recompute_cases import MODES, SAME, compare, observe
 from benchmarks.recompute_examples import dense, seeded, stack, total, training, weight
 from tf_memsave import _internals_replay as _internals
+from tf_memsave._replay import gradients
 
 X = np.linspace(-1.0, 2.0, 12, dtype="float32").reshape(4, 3)
 
@@ -90,6 +92,37 @@ def function_inside(wrap):
     w = weight()
     inner = tf.function(lambda a, b: (tf.sin(a @ w) * b, a + 1))
     return twice(wrap, lambda x: inner(x, x)[0], [w])
+
+
+def custom_gradient_in_a_function(wrap):
+    w = weight()
+
+    @tf.function
+    def inner(x):
+        h = x @ w
+        return gradients.with_gradient([tf.sin(h)], [h], lambda dy, _: [dy[0] * h])[0]
+
+    return twice(wrap, lambda x: inner(x), [w])
+
+
+def loaded_function(wrap):
+    module = tf.Module()
+    module.w = weight()
+    module.fn = tf.function(
+        lambda x: tf.cond(x[0, 0] > 0, lambda: tf.function(tf.sin)(x @ module.w), lambda: x * x),
+        input_signature=[tf.TensorSpec([4, 3])],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(module, folder)
+        loaded = tf.saved_model.load(folder)
+    return twice(wrap, lambda x: wrap(loaded.fn)(loaded.fn(x)), [loaded.w])
+
+
+def scan_inside_and_outside(wrap):
+    layer = keras.Sequential([keras.Input([3]), dense(), keras.layers.Dropout(0.3, seed=1)])
+    block = wrap(lambda x: layer(x, training=True))
+    loop = wrap(lambda x: ms.scan(lambda h, _: (block(h), None), x, length=3, segment_length=2)[0])
+    return training(loop, layer.variables)
 
 
 def function_inside_then_assignment(wrap):
@@ -200,6 +233,9 @@ EVERY_MODE = [
 ]
 WITHOUT_XLA = [
     object_result,
+    custom_gradient_in_a_function,
+    loaded_function,
+    scan_inside_and_outside,
     loop_inside_to_second_order,
     function_inside_then_assignment,
     wrapped_tf_function,

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -44,11 +44,11 @@ class Emitter:
 
     def __init__(
         self,
-        values: Mapping[int, Any],
+        values: MutableMapping[int, Any],
         store: Mapping[Slot, tf.Tensor] | None = None,
         effects: bool = False,
     ) -> None:
-        self.values = collections.ChainMap({}, values)  # type: ignore[arg-type]
+        self.values: MutableMapping[int, Any] = collections.ChainMap({}, values)
         self.store = dict(store or {})
         self.effects = effects
         self._emitted: set[tf.Operation] = set()

@@ -31,7 +31,7 @@ class _Unfinished(threading.local):
         tensors = [reference() for reference in self._references]
         self._references = []
         graph = tf.compat.v1.get_default_graph()
-        return [t for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]
+        return [t for t in tensors if t is not None and t.graph is graph]
 
 
 unfinished = _Unfinished()
@@ -49,14 +49,14 @@ def can_wait(tensor: tf.Tensor, user: tf.Operation) -> bool:
 
 
 def after(
-    tensors: list[tf.Tensor], gradients: Sequence[Gradient]
+    tensors: list[tf.Tensor], gradients: Sequence[Gradient], is_compiled: bool
 ) -> tuple[list[tf.Tensor], list[Gradient]]:
     """Returns `tensors`, no longer available before `gradients`, and the gradients to use."""
     arrived = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
     arrived = [g for g in arrived if g is not None and operations.is_dense(g)]
     sources = tensors + arrived
     stragglers = [t for t in unfinished.take() if operations.is_dense(t)]
-    if not _internals.in_xla_context():
+    if not is_compiled:
         # Control edges do here what the barrier does under XLA, and copy nothing.
         with tf.control_dependencies(arrived + stragglers):
             return [tf.identity(tensor) for tensor in tensors], list(gradients)

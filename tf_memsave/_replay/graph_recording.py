@@ -22,7 +22,9 @@ _HARMLESS = frozenset({"ReadVariableOp", "VariableShape", "Identity", "IdentityN
 class GraphRecording(Recording):
     """Reads the new ops off the graph whenever a wrapped call starts or ends."""
 
-    identify = staticmethod(id)
+    @staticmethod
+    def identify(tensor: tf.Tensor) -> int:
+        return id(tensor)
 
     def __init__(self, graph: tf.Graph) -> None:
         super().__init__()
@@ -109,7 +111,7 @@ def _has_own_gradient(op: tf.Operation) -> bool:
 
 def _handles_not_just_read(ops: Sequence[tf.Operation]) -> set[int]:
     """The resources for which one read after `ops` does not stand for all their uses."""
-    found = set()
+    found: set[int] = set()
     for op in ops:
         handles = [operations.origin(t) for t in op.inputs if t.dtype == tf.resource]
         if handles and op.type not in operations.COMPOUND and op.type not in _HARMLESS:

@@ -30,6 +30,8 @@ class GraphStep(Step):
         # A copy that no gradient turns out to read is pruned, and costs nothing.
         tensors = [*op.inputs, *outputs]
         self.mark_read(tensors, [True] * len(tensors))
+        # Asked now: with the tape outside the function, the gradient is traced in no XLA context.
+        self._is_compiled = _internals.in_xla_context()
         self._is_taped = _internals.is_watched(op.outputs)
 
     def take_over_gradient(self, returned: Collection[int]) -> None:
@@ -80,7 +82,7 @@ class GraphStep(Step):
             for source, tensor in zip(step.inputs, step.op.inputs)
             if key_of(source) in known and gating.can_wait(tensor, step.op)
         }
-        gated, gradients = gating.after([known[key] for key in keys], gradients)
+        gated, gradients = gating.after([known[key] for key in keys], gradients, self._is_compiled)
         known.update(zip(keys, gated))
         return gradients
 
@@ -110,7 +112,7 @@ class CompoundStep(GraphStep):
         tensors, gradients = self.recall(gradients)
         tensors = [self._variables.get(i, tensor) for i, tensor in enumerate(tensors)]
         waiting = [i for i, tensor in enumerate(tensors) if gating.can_wait(tensor, self.op)]
-        gated, gradients = gating.after([tensors[i] for i in waiting], gradients)
+        gated, gradients = gating.after([tensors[i] for i in waiting], gradients, self._is_compiled)
         replaced = dict(zip(waiting, gated))
         # An input given twice gets a gradient for each use.
         tensors = [tf.identity(replaced.get(i, tensor)) for i, tensor in enumerate(tensors)]
@@ -129,10 +131,10 @@ class CompoundStep(GraphStep):
         ]
         found = {}
         if pairs and wanted:
-            targets, seeds = zip(*pairs)
-            seeds = [tf.convert_to_tensor(seed) for seed in seeds]
+            targets = [target for target, _ in pairs]
+            seeds = [tf.convert_to_tensor(seed) for _, seed in pairs]
             sources = [tensors[i] for i in wanted]
-            found = dict(zip(wanted, tape.gradient(list(targets), sources, seeds)))
+            found = dict(zip(wanted, tape.gradient(targets, sources, seeds)))
         return [found.get(i) for i in range(len(inputs))] + [None] * len(later_inputs)
 
 

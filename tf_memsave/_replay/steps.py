@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -71,7 +71,7 @@ def _setting(copy: tf.Tensor) -> object:
     return graph, _internals.is_any_tape_active(), _internals.is_watched([copy])
 
 
-Source = tf.Tensor | Value
+Source: TypeAlias = tf.Tensor | Value
 
 
 class Step(abc.ABC):

@@ -1,6 +1,7 @@
 """A Keras layer that recomputes another in the backward pass."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -37,13 +38,17 @@ class Recompute(keras.layers.Wrapper):
                 "or wrap a function with tf_memsave.recompute."
             )
         # Keras hands out masks and `training` by the parameter names of `call`.
-        self.call = _call_of(layer)
+        signature = inspect.signature(layer.call)
+        self.call = _with_signature(self.call, signature)  # type: ignore[method-assign]
         # Casting is left to `layer`, which may have a policy of its own.
         kwargs.setdefault("dtype", layer.variable_dtype)
         super().__init__(layer, **{**kwargs, "autocast": False})
         self.supports_masking = layer.supports_masking
         if kwargs.get("trainable") is False:
             layer.trainable = False
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        return recompute(self.layer)(*args, **kwargs)
 
     def build(self, *shapes: Any, **named_shapes: Any) -> None:
         # Keras passes no shapes to this signature: `layer` then builds itself when it is called.
@@ -69,11 +74,11 @@ class Recompute(keras.layers.Wrapper):
         return self.layer.compute_mask(inputs, previous_mask)
 
 
-def _call_of(layer: keras.Layer) -> Any:
+def _with_signature(method: Callable[..., Any], signature: inspect.Signature) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return recompute(layer)(*args, **kwargs)
+        return method(*args, **kwargs)
 
-    call.__signature__ = inspect.signature(layer.call)  # type: ignore[attr-defined]
+    call.__signature__ = signature  # type: ignore[attr-defined]
     return call
 
 
