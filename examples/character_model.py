@@ -1,0 +1,163 @@
+"""A 2-layer LSTM that learns to predict the next character of a text.
+
+python -m examples.character_model --text book.txt --updates 500 --prompt "Once"
+python -m examples.character_model --compare    # beside stock Keras, from the same weights
+python -m examples.character_model --static --length 128
+"""
+
+import dataclasses
+import sys
+
+import keras
+import numpy as np
+from absl import app, flags
+
+import tf_memsave as ms
+from examples import text_files
+
+
+@dataclasses.dataclass
+class Settings:
+    length: int = 1024
+    batch_size: int = 16
+    units: int = 160
+    updates: int = 80
+    static: bool = False
+    memory_budget: str | None = None
+    prompt: str | None = None
+
+
+@dataclasses.dataclass
+class Outcome:
+    losses: list[float]
+    peak_bytes: int
+    seconds: float
+    sample: str
+
+
+def build_model(layers, alphabet_size, settings, **options):
+    """`layers` is `keras.layers` or `ms.layers`: that is the whole change."""
+    options |= {"return_sequences": True, "unroll": settings.static}
+    return keras.Sequential(
+        [
+            keras.Input((settings.length,), dtype="int32"),
+            keras.layers.Embedding(alphabet_size, 32),
+            layers.LSTM(settings.units, **options),
+            layers.LSTM(settings.units, **options),
+            keras.layers.Dense(alphabet_size),
+        ]
+    )
+
+
+def batches(codes, settings):
+    """Endless random windows of the text, each with the same window one character on."""
+    rng = np.random.default_rng(0)
+    while True:
+        starts = rng.integers(len(codes) - settings.length, size=(settings.batch_size, 1))
+        windows = codes[starts + np.arange(settings.length + 1)]
+        yield windows[:, :-1], windows[:, 1:]
+
+
+def train(text, settings, stock=False):
+    alphabet, codes = np.unique(list(text), return_inverse=True)
+    keras.utils.set_random_seed(0)
+    if stock:
+        model = build_model(keras.layers, len(alphabet), settings)
+    else:
+        model = build_model(
+            ms.layers, len(alphabet), settings, memory_budget=settings.memory_budget
+        )
+    model.compile(
+        keras.optimizers.Adam(0.01, global_clipnorm=1.0),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    )
+    data, losses = batches(codes.astype(np.int32), settings), []
+    progress = keras.utils.Progbar(settings.updates, stateful_metrics=["loss"])
+
+    def update():
+        model.reset_metrics()
+        losses.append(float(model.train_on_batch(*next(data))))
+        progress.update(len(losses), [("loss", losses[-1])])
+
+    cost = ms.measure(update)  # These are the first three updates.
+    while len(losses) < settings.updates:
+        update()
+    sample = continue_text(model, alphabet, settings) if settings.prompt and not stock else ""
+    return Outcome(losses, cost.peak_bytes, cost.seconds, sample)
+
+
+def continue_text(model, alphabet, settings, count=200):
+    embedding, *lstms, head = model.layers
+    codes = list(np.searchsorted(alphabet, list(settings.prompt)))
+    states = [lstm.get_initial_state(1) for lstm in lstms]
+    rng = np.random.default_rng(0)
+    for position in range(len(codes) + count - 1):
+        h = embedding(np.array([codes[position]]))
+        for index, lstm in enumerate(lstms):
+            h, states[index] = lstm.cell(h, states[index])
+        if position == len(codes) - 1:
+            codes.append(np.argmax(np.asarray(head(h))[0] + 0.7 * rng.gumbel(size=len(alphabet))))
+    return "".join(alphabet[codes])
+
+
+def print_table(outcomes):
+    shared = min(len(outcome.losses) for outcome in outcomes.values())
+    last = max(len(outcome.losses) for outcome in outcomes.values())
+    shown = sorted({1, shared, last})
+    header = [*(f"loss at {update}" for update in shown), "peak MiB", "s a step"]
+    print(f"\n{'':12}" + "".join(f"{title:>14}" for title in header))
+    for name, outcome in outcomes.items():
+        cells = [f"{outcome.losses[n - 1]:.4f}" if n <= len(outcome.losses) else "" for n in shown]
+        cells += [f"{outcome.peak_bytes / 2**20:.0f}", f"{outcome.seconds:.2f}"]
+        print(f"{name:12}" + "".join(f"{cell:>14}" for cell in cells))
+
+
+def check_text(text, settings):
+    if len(text) <= settings.length:
+        raise ValueError(
+            f"The text has {len(text):,} characters, too few for --length={settings.length}. "
+            "Give a longer text or a shorter length."
+        )
+    if unknown := set(settings.prompt or "") - set(text):
+        raise ValueError(f"--prompt has {''.join(sorted(unknown))!r}, which the text never uses.")
+
+
+def main(argv):
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected argument {argv[1]!r}. Give a file as --text={argv[1]}.")
+    options = flags.FLAGS
+    settings = Settings(*(options[field.name].value for field in dataclasses.fields(Settings)))
+    try:
+        text = text_files.read_text(options.text, options.encoding)
+        check_text(text, settings)
+        print(
+            f"tf_memsave: {settings.batch_size} sequences of {settings.length:,} characters a step"
+        )
+        outcomes = {"tf_memsave": train(text, settings)}
+    except ValueError as error:
+        sys.exit(str(error))
+    if options.compare:
+        print("Stock Keras, from the same weights and on the same batches", flush=True)
+        briefly = dataclasses.replace(settings, updates=min(settings.updates, 10))
+        outcomes["stock Keras"] = train(text, briefly, stock=True)
+    print_table(outcomes)
+    if settings.prompt:
+        print(f"\n{outcomes['tf_memsave'].sample}")
+
+
+def define_flags():
+    flags.DEFINE_string("text", None, "A text file. The default is Python's language reference.")
+    flags.DEFINE_string("encoding", None, "The encoding of the file, if it is not recognised.")
+    flags.DEFINE_integer("length", Settings.length, "Characters in a sequence.", lower_bound=2)
+    flags.DEFINE_integer("batch_size", Settings.batch_size, "Sequences a step.", lower_bound=1)
+    flags.DEFINE_integer("units", Settings.units, "Units in each LSTM.", lower_bound=1)
+    flags.DEFINE_integer("updates", Settings.updates, "Training steps.", lower_bound=3)
+    flags.DEFINE_bool("static", False, "Unroll the LSTMs. Tracing is slow, so use a short length.")
+    flags.DEFINE_string("memory_budget", None, "The budget of each LSTM, such as 8MiB.")
+    flags.DEFINE_string("prompt", None, "After training, have the model continue this text.")
+    flags.DEFINE_bool("compare", False, "Also train stock Keras for ten steps, and compare.")
+
+
+if __name__ == "__main__":
+    define_flags()
+    app.run(main)

@@ -1,0 +1,44 @@
+import pathlib
+import tempfile
+
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from examples import character_model
+from tests import memory_probe
+
+_TEXT = "the quick brown fox\n" * 20
+
+
+class CharacterModelTest(parameterized.TestCase):
+    @parameterized.named_parameters(("dynamic", False), ("static", True))
+    def test_learns_as_stock_keras_does(self, static):
+        settings = character_model.Settings(6, 4, units=16, updates=30, static=static)
+        ours = character_model.train(_TEXT, settings)
+        stock = character_model.train(_TEXT, settings, stock=True)
+        np.testing.assert_allclose(ours.losses, stock.losses, rtol=1e-3)
+        self.assertLess(ours.losses[-1], 0.8 * ours.losses[0])
+
+    def test_command_trains_on_a_windows_file_and_continues_a_prompt(self):
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "fox.txt")
+        path.write_text(_TEXT, "utf-16", newline="\r\n")
+        options = "--length=24 --batch_size=8 --units=32 --updates=120 --compare --prompt=the"
+        output = memory_probe.run_python(
+            "-m", "examples.character_model", f"--text={path}", *options.split()
+        )
+        self.assertRegex(
+            output, r"loss at 10 +loss at 120 +peak MiB +s a step\ntf_memsave .*\nstock"
+        )
+        self.assertIn("brown fox\nthe quick", output)
+
+    @parameterized.parameters(
+        ({"length": 400}, "400 characters, too few for --length=400"),
+        ({"length": 8, "prompt": "the zoo"}, "--prompt has 'z'"),
+    )
+    def test_refuses(self, settings, message):
+        with self.assertRaisesRegex(ValueError, message):
+            character_model.check_text(_TEXT, character_model.Settings(**settings))
+
+
+if __name__ == "__main__":
+    absltest.main()

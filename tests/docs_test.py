@@ -1,0 +1,78 @@
+"""The examples in docstrings, the README and docs/ run as they are written."""
+
+import doctest
+import importlib
+import os
+import pathlib
+import re
+import runpy
+import tempfile
+import textwrap
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+import tf_memsave as ms
+
+_ROOT = pathlib.Path(__file__).parent.parent
+_PAGES = [_ROOT / "README.md", *sorted(_ROOT.glob("docs/**/*.md"))]
+_PYTHON_BLOCK = re.compile(r"^ *```python\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+_LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
+
+
+def _name(path):
+    return path.relative_to(_ROOT).as_posix()
+
+
+def _containing(text, paths):
+    return [(_name(path), path) for path in paths if text in path.read_text("utf-8")]
+
+
+class ExamplesTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(folder)
+        self.addCleanup(keras.config.set_dtype_policy, keras.config.dtype_policy())
+        keras.utils.set_random_seed(0)
+
+    @parameterized.named_parameters(_containing(">>> ", sorted(_ROOT.glob("tf_memsave/**/*.py"))))
+    def test_docstrings_of(self, path):
+        name = _name(path).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        outcome = doctest.testmod(
+            importlib.import_module(name),
+            globs={"tf": tf, "keras": keras, "np": np, "ms": ms, "__name__": "example"},
+            verbose=False,
+            optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE,
+        )
+        self.assertGreater(outcome.attempted, 0)
+        self.assertEqual(outcome.failed, 0, "See the captured output.")
+
+    @parameterized.named_parameters(_containing("```python", _PAGES))
+    def test_python_blocks_of(self, path):
+        text = path.read_text("utf-8")
+        # Prose becomes blank lines: AutoGraph can read the file, and tracebacks match the page.
+        lines = [""] * len(text.splitlines())
+        for block in _PYTHON_BLOCK.finditer(text):
+            code = textwrap.dedent(block[1]).splitlines()
+            start = text.count("\n", 0, block.start(1))
+            lines[start : start + len(code)] = code
+        script = pathlib.Path(f"{path.stem}_page.py").absolute()
+        script.write_text("\n".join(lines) + "\n", "utf-8")
+        self.assertNotEmpty("".join(lines))
+        runpy.run_path(str(script), run_name="__main__")
+
+
+class LinksTest(parameterized.TestCase):
+    @parameterized.named_parameters((_name(path), path) for path in _PAGES)
+    def test_links_lead_somewhere_in(self, path):
+        prose = _PYTHON_BLOCK.sub("", path.read_text("utf-8"))
+        folder = path.resolve().parent
+        self.assertEmpty([to for to in _LOCAL_LINK.findall(prose) if not (folder / to).exists()])
+
+
+if __name__ == "__main__":
+    absltest.main()
