@@ -21,7 +21,7 @@ class Settings:
     length: int = 1024
     batch_size: int = 16
     units: int = 160
-    updates: int = 80
+    updates: int = 110
     static: bool = False
     memory_budget: str | None = None
     prompt: str | None = None

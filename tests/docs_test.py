@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import linecache
 import os
 import pathlib
 import re
@@ -42,14 +43,19 @@ class ExamplesTest(parameterized.TestCase):
     @parameterized.named_parameters(_containing(">>> ", sorted(_ROOT.glob("tf_memsave/**/*.py"))))
     def test_docstrings_of(self, path):
         name = _name(path).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        outcome = doctest.testmod(
-            importlib.import_module(name),
-            globs={"tf": tf, "keras": keras, "np": np, "ms": ms, "__name__": "example"},
-            verbose=False,
-            optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE,
-        )
-        self.assertGreater(outcome.attempted, 0)
-        self.assertEqual(outcome.failed, 0, "See the captured output.")
+        names = {"tf": tf, "keras": keras, "np": np, "ms": ms}
+        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        runner, failures = doctest.DocTestRunner(verbose=False, optionflags=flags), []
+        for docstring in doctest.DocTestFinder().find(importlib.import_module(name), globs=names):
+            # AutoGraph crashes on a function whose source is in no file and not in this cache.
+            for index, example in enumerate(docstring.examples):
+                file = f"<doctest {docstring.name}[{index}]>"
+                lines = example.source.splitlines(keepends=True)
+                linecache.cache[file] = (len(example.source), None, lines, file)
+            runner.run(docstring, out=failures.append)
+        self.assertGreater(runner.tries, 0)
+        if failures:
+            self.fail("".join(failures))
 
     @parameterized.named_parameters(_containing("```python", _PAGES))
     def test_python_blocks_of(self, path):
