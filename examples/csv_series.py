@@ -97,8 +97,10 @@ def _split(text: str) -> _Table:
     common = (mark for mark in "\t;|" if 2 * sum(mark in line for line in lines) > len(lines))
     delimiter = next(common, ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = {}
     try:
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        for row in reader:
+            rows[reader.line_num] = [cell.strip() for cell in row]
     except csv.Error as error:
         raise ValueError(f"Line {reader.line_num} is not CSV: {error}.") from None
     cells = pd.DataFrame(rows.values(), index=rows.keys()).fillna("").astype(str)
@@ -118,6 +120,9 @@ def _header_and_body(table: _Table, key: int) -> tuple[pd.Series, pd.DataFrame]:
 
     # A row of units has brackets, or nothing, under the name of the time column.
     headers = above[above[key].str.match(r"[^(\[`]") & ~above[key].map(csv_cells.is_missing)]
+    if not (headers.drop(columns=key) != "").any(axis=None):  # pandas leaves its index unnamed.
+        unnamed = above[(above[key] == "") & (above != "").any(axis=1)]
+        headers = headers if unnamed.empty else unnamed
     if headers.empty:
         return pd.Series("", cells.columns), body
     header = headers.index[-1]

@@ -36,6 +36,7 @@ class ReadSeriesTest(parameterized.TestCase):
             "newest_first_with_an_absent_row",
             "x,t\n7.25,2024-01-14\n-3,2024-01-12\n1200.5,2024-01-11",
         ),
+        ("unnamed_dates_under_a_title", "Sales\n" + CLEAN.removeprefix("date")),
         ("row_numbers", ",date,x\n" + rows("%d,%Y-%m-%dT00:00Z,")),
     )
     def test_same_series(self, text):

@@ -10,6 +10,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import tf_memsave as ms
+from tests import memory_probe
 
 CLASSES = 13
 WORDS = np.random.default_rng(0).integers(CLASSES, size=(6, 8))
@@ -34,6 +35,14 @@ def dense_model(dtype=None, **options):
 
 def stock_loss(**options):
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+
+
+def fit_with_256_mib_of_logits():
+    words = np.random.default_rng(0).integers(16384, size=(8, 513))
+    model = keras.Sequential([keras.layers.Embedding(16384, 8), keras.layers.Dense(16384)])
+    model.compile("sgd", ms.losses.LinearCrossEntropy())
+    data = words[:, :-1], words[:, 1:]
+    return lambda: model.fit(*data, validation_data=data, verbose=0)
 
 
 class FitTest(parameterized.TestCase):
@@ -97,6 +106,9 @@ class FitTest(parameterized.TestCase):
 
         expected = stock_loss()(LABELS, model(INPUTS))
         np.testing.assert_allclose(step(INPUTS, LABELS), expected, rtol=1e-6)
+
+    def test_neither_training_nor_validation_holds_the_logits(self):
+        self.assertLess(memory_probe.peak_mib(fit_with_256_mib_of_logits), 256 / 6)
 
     def test_saved_model_keeps_the_loss(self):
         model = dense_model()

@@ -52,7 +52,8 @@ def log_prob(model: Any, observations: tf.Tensor, mask: tf.Tensor | None, scan: 
             now["observation"],
             now.get("missing"),
         )
-        transition = model.get_transition_matrix_for_timestep(time)
+        # Dense products take fewer ops than those of the block operators that tfp.sts makes.
+        transition = model.get_transition_matrix_for_timestep(time).to_dense()
         following = (*_predict(state, transition, transition_noise_at(time)), total + deviance)
         for new, old in zip(following, carry):
             new.set_shape(old.shape)
@@ -118,6 +119,6 @@ def _solve(variance: tf.Tensor, cross: tf.Tensor, residual: tf.Tensor) -> tuple[
     return tf.linalg.cholesky_solve(root, cross), deviance
 
 
-def _predict(state: _Gaussian, transition: tf.linalg.LinearOperator, noise: _Gaussian) -> _Gaussian:
-    covariance = transition.matmul(transition.matmul(state.covariance), adjoint_arg=True)
-    return _Gaussian(transition.matmul(state.mean) + noise.mean, covariance + noise.covariance)
+def _predict(state: _Gaussian, transition: tf.Tensor, noise: _Gaussian) -> _Gaussian:
+    covariance = tf.matmul(transition, tf.matmul(transition, state.covariance), transpose_b=True)
+    return _Gaussian(tf.matmul(transition, state.mean) + noise.mean, covariance + noise.covariance)
