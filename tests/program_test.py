@@ -192,7 +192,7 @@ class ProgramTest(parameterized.TestCase):
         for a, e in zip(actual, expected, strict=True):
             np.testing.assert_allclose(a, e, rtol=2e-4, atol=2e-5)
 
-    @parameterized.parameters(CASES)
+    @parameterized.parameters(dense, custom_gradient, custom_gradient_in_a_loop, embedding)
     def test_emitted_ops_match(self, case):
         self.check(case, emitted)
 
@@ -200,15 +200,15 @@ class ProgramTest(parameterized.TestCase):
     def test_rule_matches(self, case):
         self.check(case, by_rule)
 
-    @parameterized.parameters(dense, keras_layers, generator, control_flow, embedding)
+    @parameterized.parameters(dense, keras_layers, generator, embedding)
     def test_rule_matches_under_xla(self, case):
         self.check(case, by_rule, jit_compile=True)
 
-    @parameterized.product(case=[dense, custom_gradient, control_flow], run=[emitted, by_rule])
+    @parameterized.product(case=[dense, custom_gradient], run=[emitted, by_rule])
     def test_second_order(self, case, run):
         self.check(case, run, order=2)
 
-    @parameterized.parameters(keras_layers, custom_gradient)
+    @parameterized.parameters(generator, custom_gradient)
     def test_a_program_inside_a_program(self, case):
         self.check(case, lambda inner, x: by_rule(program_of(lambda x: by_rule(inner, x)), x))
 

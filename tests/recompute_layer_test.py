@@ -125,7 +125,8 @@ class RecomputeLayerTest(parameterized.TestCase):
         model = keras.Sequential([keras.Input([3]), layer])
         layer.layer.trainable = False
         self.assertEmpty(self.reloaded(model).trainable_weights)
-        layer.trainable = True
+        model.trainable = False
+        model.trainable = True
         self.assertLen(model.trainable_weights, 2)
 
     def test_export(self):

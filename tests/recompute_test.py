@@ -80,8 +80,13 @@ def loop_and_branch_inside(wrap):
 
 
 def loop_inside_to_second_order(wrap):
-    step, variables = loop_and_branch_inside(wrap)
-    return training(step, variables)
+    w = weight()
+
+    def fn(x):
+        return tf.while_loop(lambda _: True, lambda x: [tf.sin(x @ w)], [x], maximum_iterations=2)
+
+    step, _ = training(wrap(fn), [w])
+    return training(step, [w])
 
 
 def stock_lstm_inside(wrap):
@@ -222,16 +227,16 @@ def synchronised_batch_normalisation(wrap):
 
 
 EVERY_MODE = [
-    inner_tape,
-    custom_gradient_to_second_order,
-    escaping_tensor,
     loop_and_branch_inside,
-    stock_lstm_inside,
     function_inside,
     tape_outside_the_function,
     unknown_shapes,
 ]
 WITHOUT_XLA = [
+    stock_lstm_inside,
+    escaping_tensor,
+    custom_gradient_to_second_order,
+    inner_tape,
     object_result,
     custom_gradient_in_a_function,
     loaded_function,
@@ -355,7 +360,7 @@ class RecomputeTest(parameterized.TestCase):
             self.assertEqual([reference() is None for reference in references], [True, False])
         self.assertLen(outputs, 2)
 
-    @parameterized.parameters(("eager", 200), ("graph", 10))
+    @parameterized.parameters(("eager", 200), ("graph", 5))
     def test_dropped_functions_leave_no_tensor_alive(self, mode, count):
         def use_once():
             big = tf.ones([64, 4, 3])

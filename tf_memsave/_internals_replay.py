@@ -75,7 +75,8 @@ def run_eagerly(
 
 
 def library_function(graph: tf.Graph, name: str) -> Any:
-    return graph._get_function(name)
+    """The function of this name, which for a loaded branch or loop is in an enclosing graph."""
+    return graph._get_function(name) or library_function(graph.outer_graph, name)
 
 
 def add_library_function(graph: tf.Graph, function: Any) -> None:
