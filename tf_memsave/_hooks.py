@@ -121,7 +121,8 @@ def _call_function(
         args, kwargs = _converted((args, kwargs), np.ndarray | np.generic)
     else:
         args, kwargs = _fitted_to_signature(function, args, kwargs)
-    result = _internals.body_of(function)(*args, **kwargs)
+    with _internals.own_op_seeds(graph):
+        result = _internals.body_of(function)(*args, **kwargs)
     return _converted(result, np.ndarray | np.generic | bool | int | float | str | tf.Variable)
 
 

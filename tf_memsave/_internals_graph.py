@@ -1,6 +1,7 @@
 """Private TensorFlow symbols that the rewriting of a traced step needs."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -43,6 +44,16 @@ def asks_for_xla(function: Any) -> bool:
 
 def function_attributes(function: Any) -> dict[str, Any]:
     return function._attributes or {}
+
+
+@contextlib.contextmanager
+def own_op_seeds(graph: tf.Graph) -> Iterator[None]:
+    """Numbers unseeded random ops from zero, as the graph of a `tf.function` does."""
+    outer, graph._auto_random_seed = graph._auto_random_seed, 0
+    try:
+        yield
+    finally:
+        graph._auto_random_seed = outer
 
 
 def create_op(graph: tf.Graph, like: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> Any:

@@ -124,6 +124,8 @@ class _Describer:
             sizes = [min(size, inputs[0].size) for size in sizes]
         elif kind is Kind.FORWARDING:
             sizes = [value.size for value in inputs]
+        elif op.type == "TensorListFromTensor":
+            sizes = [shapes.size(op.inputs[0])]
         elif op in self._loops:
             sizes = [self._loops[op].list_bytes.get(i, size) for i, size in enumerate(sizes)]
         outputs = tuple(Value(size, tensor) for size, tensor in zip(sizes, op.outputs))
@@ -140,7 +142,7 @@ class _Describer:
             outputs,
             kind,
             op_traits.cost_of(op, kind, traffic, shapes.of),
-            scratch.bytes_of(op, shapes.of),
+            self._loops[op].scratch_bytes if op in self._loops else scratch.bytes_of(op, shapes.of),
             recomputable=self._pure_types[op.type] and plain,
             anchored=has_state or self._talks_to_other_lanes(op),
         )

@@ -21,15 +21,13 @@ class PlainLoop:
     Attributes:
       iterations: None where the graph does not tell.
       list_bytes: The size of each output that is a list of tensors, by the output's index.
+      scratch_bytes: What the iterations that run at the same time take on top.
     """
 
     op: tf.Operation
     iterations: int | None
     list_bytes: dict[int, int]
-
-    @property
-    def held_bytes(self) -> int:
-        return sum(self.list_bytes.values())
+    scratch_bytes: int
 
 
 def examine(op: tf.Operation, shapes: Shapes) -> PlainLoop:
@@ -37,24 +35,41 @@ def examine(op: tf.Operation, shapes: Shapes) -> PlainLoop:
     given = {id(inner): shapes.of(outer) for inner, outer in zip(body.inputs, op.inputs)}
     inner_shapes = Shapes([o for o in body.get_operations() if o.inputs], given, shapes.batch)
     iterations = _iterations(op, condition, shapes)
+    count = NOMINAL_LENGTH if iterations is None else iterations
+    list_bytes = {index: size * count for index, size in _appended(body, inner_shapes).items()}
+    in_flight = min(count, op.get_attr("parallel_iterations"))
+    return PlainLoop(op, iterations, list_bytes, in_flight * _summed(body, inner_shapes))
+
+
+def _appended(body: tf.Graph, shapes: Shapes) -> dict[int, int]:
+    """The bytes that one iteration adds to each list. Lists share what they have in common."""
     next_value = dict(zip(map(id, body.inputs), body.outputs))
     counted: set[int] = set()
-    list_bytes = {}
-    for index, output in enumerate(body.outputs):
-        appending = _source(output, inner_shapes).op
+    sizes = {}
+    # The lists that the gradient adds come last and live longest, so they get what is shared.
+    for index, output in reversed(list(enumerate(body.outputs))):
+        appending = _source(output, shapes).op
         if appending.type not in _APPENDED_INPUT:
             continue
-        item = _source(appending.inputs[_APPENDED_INPUT[appending.type]], inner_shapes)
-        item = _source(next_value.get(id(item), item), inner_shapes)
-        is_shared = item.op.type in op_traits.RESIDENT or item.op.type == "TensorListGetItem"
-        if is_shared or id(item) in counted:
+        item = _source(appending.inputs[_APPENDED_INPUT[appending.type]], shapes)
+        item = _source(next_value.get(id(item), item), shapes)
+        if item.op.type in op_traits.RESIDENT or id(item) in counted:
             continue
         counted.add(id(item))
-        size = inner_shapes.size(item)
+        sizes[index] = shapes.size(item)
         if item.dtype == tf.variant and item.op.type in op_traits.LOOPS:
-            size = examine(item.op, inner_shapes).list_bytes.get(item.value_index, 0)
-        list_bytes[index] = size * (NOMINAL_LENGTH if iterations is None else iterations)
-    return PlainLoop(op, iterations, list_bytes)
+            sizes[index] = examine(item.op, shapes).list_bytes.get(item.value_index, 0)
+    return sizes
+
+
+def _summed(body: tf.Graph, shapes: Shapes) -> int:
+    """The bytes of the terms that an iteration adds to running sums, such as weight gradients."""
+    sums = [(total, _source(new, shapes).op) for total, new in zip(body.inputs, body.outputs)]
+    return sum(
+        shapes.size(total)
+        for total, op in sums
+        if op.type == "AddN" and any(term is total for term in op.inputs)
+    )
 
 
 def _source(tensor: tf.Tensor, shapes: Shapes) -> tf.Tensor:
