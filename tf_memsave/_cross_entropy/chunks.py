@@ -94,38 +94,33 @@ def _sweep(
         padded = tf.pad(values, padding, constant_values=filler)
         return tf.reshape(padded, [count, size, *tf.unstack(tf.shape(values))[1:]])
 
-    def join(chunks: tf.TensorArray, like: tf.Tensor) -> tf.Tensor:
-        stacked = chunks.stack()
-        joined = tf.reshape(stacked, [count * size, *tf.unstack(tf.shape(like))[1:]])
+    def join(chunks: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        joined = tf.reshape(chunks, [count * size, *tf.unstack(tf.shape(like))[1:]])
         return tf.ensure_shape(joined[:rows], like.shape)
 
     hidden_chunks, label_chunks = split(hidden), split(labels, filler=-1)
     sums: tuple[Any, ...] = ()
     if weights is not None:
         weight_chunks = split(tf.stop_gradient(weights))
-        sums = (
-            tf.TensorArray(dtype, count),
-            tf.zeros_like(kernel, dtype),
-            tf.zeros_like(bias, dtype),
-        )
+        sums = tuple(tf.zeros_like(factor, dtype) for factor in (hidden_chunks, kernel, bias))
 
-    def add_chunk(index: tf.Tensor, losses: tf.TensorArray, sums: tuple) -> tuple:
+    def add_chunk(index: tf.Tensor, losses: tf.Tensor, sums: tuple) -> tuple:
         used = label_chunks[index] >= 0
         chunk = Projection(tf.where(used[:, None], hidden_chunks[index], 0), kernel, bias)
         softmax = _Softmax(chunk, tf.maximum(label_chunks[index], 0))
         if sums:
             gradients = softmax.gradients(tf.where(used, weight_chunks[index], 0))
             sums = (
-                sums[0].write(index, gradients.hidden),
+                _put(sums[0], index, gradients.hidden),
                 sums[1] + gradients.kernel,
                 sums[2] + gradients.bias,
             )
-        return index + 1, losses.write(index, tf.where(used, softmax.losses, 0)), sums
+        return index + 1, _put(losses, index, tf.where(used, softmax.losses, 0)), sums
 
     _, losses, sums = tf.while_loop(
         lambda index, *_: index < count,
         add_chunk,
-        (0, tf.TensorArray(dtype, count), sums),
+        (0, tf.zeros_like(label_chunks, dtype), sums),
         parallel_iterations=1,  # Each chunk in flight holds its logits.
         maximum_iterations=count,
     )
@@ -172,6 +167,11 @@ def _float16_scale(chunk: Projection, weights: tf.Tensor) -> tf.Tensor:
     growth = tf.maximum(largest(chunk.hidden), 1) * tf.reduce_sum(tf.abs(weights))
     bound = tf.maximum(growth, 2 * largest(chunk.kernel) * largest(weights))
     return 2.0**15 / tf.maximum(bound, 1e-20)
+
+
+def _put(chunks: tf.Tensor, index: tf.Tensor, chunk: tf.Tensor) -> tf.Tensor:
+    """Works in place in a graph, where stacking a TensorArray would copy the whole."""
+    return tf.tensor_scatter_nd_update(chunks, [[index]], chunk[None])
 
 
 def _default_chunk_size(kernel: tf.Tensor) -> tf.Tensor:
