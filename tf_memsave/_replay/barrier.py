@@ -13,7 +13,8 @@ def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns the same values, none of them available before all of them are.
 
     No optimiser merges or moves work across it. Under XLA a result is no longer a compile-time
-    constant, so keep shapes and axes out of it.
+    constant, so keep shapes and axes out of it. Outside XLA the op is compiled for each set of
+    shapes and copies its inputs, so pass it scalars there, or use control edges.
     """
     if not tensors or tf.executing_eagerly():
         return list(tensors)

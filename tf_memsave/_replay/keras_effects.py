@@ -41,7 +41,7 @@ def collected_losses() -> Iterator[Added]:
 
 @contextlib.contextmanager
 def no_stateless_updates(name: str) -> Iterator[None]:
-    """Undoes assignments to a `keras.StatelessScope`, and refuses them unless shapes alone count."""
+    """Undoes assignments to a `keras.StatelessScope`; refuses them unless only shapes count."""
     scope = _internals.stateless_scope()
     if scope is None:
         yield

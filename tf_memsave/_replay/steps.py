@@ -116,7 +116,7 @@ class Step(abc.ABC):
         return [source for source in read if isinstance(source, Value)]
 
     def recall(self, gradients: Iterable[Gradient]) -> tuple[list[Any], list[Gradient]]:
-        """Returns the tensors of `sources`, with None for those unread, and the gradients to use."""
+        """Returns the tensors of `sources`, None for those unread, and the gradients to use."""
         values = self.read_values()
         known, gradients = self._replay(values, list(gradients))
         for value in values:
