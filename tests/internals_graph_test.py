@@ -33,7 +33,7 @@ class InternalsTest(absltest.TestCase):
         self.assertEqual(int(tf.function(hidden)(tf.constant(-2))), 2)
 
     def test_func_graph_module(self):
-        graph = _internals.func_graph_module.func_graph_from_py_func("f", tf.no_op, (), {})
+        graph = _internals.func_graph_module.func_graph_from_py_func("f", lambda: None, (), {})
         self.assertTrue(graph.building_function)
 
     def test_must_run_and_variable_specs(self):

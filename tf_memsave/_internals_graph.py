@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.framework import auto_control_deps, func_graph
+from tensorflow.python.framework import auto_control_deps, func_graph, random_seed
 from tensorflow.python.ops import control_flow_util, handle_data_util, while_v2
 from tensorflow.python.util import _pywrap_util_port
 
@@ -49,17 +49,21 @@ def function_attributes(function: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def own_op_seeds(graph: tf.Graph) -> Iterator[None]:
     """Numbers unseeded random ops from zero, as the graph of a `tf.function` does."""
-    outer, graph._auto_random_seed = graph._auto_random_seed, 0
+    counters = random_seed._graph_to_seed_dict
+    outer = counters.pop(graph, 0)
     try:
         yield
     finally:
-        graph._auto_random_seed = outer
+        counters[graph] = outer
 
 
 def create_op(graph: tf.Graph, like: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> Any:
-    dtypes = [output.dtype for output in like.outputs]
+    """An op of the type and attributes of `like`. An `AddN` may get another number of inputs."""
     attrs = {key: value for key, value in like.node_def.attr.items() if key != "_output_shapes"}
-    return graph._create_op_internal(like.type, list(inputs), dtypes, name=name, attrs=attrs)
+    if like.type == "AddN":
+        attrs["N"] = tf.compat.v1.AttrValue(i=len(inputs))
+    dtypes = [output.dtype for output in like.outputs]
+    return tf.Graph._create_op_internal(graph, like.type, inputs, dtypes, name=name, attrs=attrs)
 
 
 def update_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:

@@ -134,7 +134,9 @@ class _Describer:
         if op.type not in self._pure_types:
             self._pure_types[op.type] = op_traits.is_pure(op)
         plain = all(map(holds_numbers, [*op.inputs, *op.outputs]))
-        has_state = op.op_def.is_stateful or any(t.dtype == tf.resource for t in op.inputs)
+        has_state = op.op_def.is_stateful or (
+            not plain and any(tensor.dtype == tf.resource for tensor in op.inputs)
+        )
         earlier = [*op.control_inputs, *(self._writers_before(op) if has_state else ())]
         return Node(
             op,
@@ -184,7 +186,7 @@ def _keep_what_noise_becomes(nodes: Sequence[Node]) -> None:
         for value in node.inputs:
             readers.setdefault(value, []).append(node)
     for node in nodes:
-        if not (node.op.op_def.is_stateful and "Random" in node.op.type and node.outputs):
+        if not ("Random" in node.op.type and node.op.op_def.is_stateful and node.outputs):
             continue
         noise = node.outputs[0]
         while len(readers.get(noise, ())) == 1:

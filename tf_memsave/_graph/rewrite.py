@@ -136,13 +136,12 @@ class _Rewriter:
                 if old is not new:
                     _internals.update_input(op, index, new)
         else:
-            with self._beside(node):
-                if node.origin is Origin.CLONE:
-                    op = _internals.create_op(self._graph, op, inputs, f"recomputed/{op.name}")
-                else:
-                    op = tf.raw_ops.AddN(inputs=inputs, name="memsave/partial_sum").op
+            name = f"recomputed/{op.name}" if node.origin is Origin.CLONE else "memsave/partial_sum"
+            with self._graph.device(op.device) if op.device else contextlib.nullcontext():
+                op = _internals.create_op(self._graph, op, inputs, name)
             for value, tensor in zip(node.outputs, op.outputs):
-                tensor.set_shape(value.tensor.shape)
+                if tensor.shape != value.tensor.shape:
+                    tensor.set_shape(value.tensor.shape)
                 self._tensors[value] = tensor
         self._ops[node] = op
         return op

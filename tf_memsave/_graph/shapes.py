@@ -1,6 +1,7 @@
 """Gives every tensor of a traced step a definite shape, although some dimensions are unknown."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +16,12 @@ _LONGEST_SHAPE = 16
 
 
 def holds_numbers(tensor: tf.Tensor) -> bool:
-    return tensor.dtype not in (tf.resource, tf.variant, tf.string)
+    return _item_bytes(tensor.dtype) > 0
+
+
+@functools.cache
+def _item_bytes(dtype: tf.DType) -> int:
+    return 0 if dtype in (tf.resource, tf.variant, tf.string) else dtype.size
 
 
 class Shapes:
@@ -43,12 +49,12 @@ class Shapes:
                 self._infer(op)
 
     def of(self, tensor: tf.Tensor) -> tuple[int, ...]:
-        if not self._is_settled(tensor):
+        if id(tensor) not in self._shapes and not self._is_settled(tensor):
             self._settle(tensor, tensor.shape)
         return self._shapes[id(tensor)]
 
     def size(self, tensor: tf.Tensor) -> int:
-        return math.prod(self.of(tensor)) * tensor.dtype.size if holds_numbers(tensor) else 0
+        return math.prod(self.of(tensor)) * _item_bytes(tensor.dtype)
 
     def _is_settled(self, tensor: tf.Tensor) -> bool:
         if id(tensor) not in self._shapes:

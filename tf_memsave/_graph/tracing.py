@@ -6,6 +6,7 @@ step's replica threads and leaves other threads' traces alone.
 
 import contextlib
 import dataclasses
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -35,6 +36,18 @@ def symbolic_tensors(structure: Any) -> list[tf.Tensor]:
     leaves = [leaf.flow if isinstance(leaf, tf.TensorArray) else leaf for leaf in leaves]
     parts = [leaf for leaf in leaves if not isinstance(leaf, tf.Variable)]
     return [t for t in tf.nest.flatten(parts, expand_composites=True) if tf.is_symbolic_tensor(t)]
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Planning makes many small objects and no cycles, so the collector would only take time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Trace:
@@ -135,6 +148,7 @@ class Trace:
             self._recordings[graph] = Recording(graph)
         return self._recordings[graph]
 
+    @_without_garbage_collection()
     def _finish(self, recording: Recording, results: Sequence[tf.Tensor]) -> None:
         if not recording.calls:
             return
@@ -163,8 +177,8 @@ class Trace:
         has_reason = any(o.plan.windows or o.budget is not None for o in self.outcomes)
         if not has_reason and not self.routed_layers:
             remarks.append(
-                f"No plan with checkpoints={self.options.checkpoints!r} lowers the peak of the step "
-                f'"{self.name}", so its graph is left alone.'
+                f"No plan with checkpoints={self.options.checkpoints!r} lowers the peak of the "
+                f'step "{self.name}", so its graph is left alone.'
             )
         return list(dict.fromkeys(remarks))
 

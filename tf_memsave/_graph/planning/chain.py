@@ -14,7 +14,7 @@ from tf_memsave._graph.planning.program import Value
 from tf_memsave._graph.planning.rounds import Round
 
 # Planning is cubic in the number of blocks and only linear in the number of ops.
-MOST_BLOCKS = 96
+MOST_BLOCKS = 80
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +42,15 @@ class Chain:
     @property
     def blocks(self) -> int:
         return len(self.cuts) - 1
+
+    def coarser(self, most: int) -> "Chain":
+        """The same chain in at most `most` blocks."""
+        chosen = thinned_out(range(self.blocks), self.blocks, most)
+        both = np.ix_(chosen, chosen)
+        tables = (table[both] for table in (self.kept, self.stored, self.need, self.passing))
+        kept, stored, need, passing = tables
+        cuts = [self.cuts[index] for index in chosen]
+        return Chain(cuts, self.cost[chosen], kept, stored, need, passing, self.waiting[chosen])
 
 
 def narrow_cuts(round_: Round, most: int = MOST_BLOCKS) -> list[int]:

@@ -6,6 +6,9 @@ from collections.abc import Container, Iterable
 
 from tf_memsave._graph.planning.program import Kind, Node, Schedule, Value
 
+_SHARING = (Kind.VIEW, Kind.FORWARDING)
+_OVERWRITING = (Kind.ELEMENTWISE, Kind.SUM)
+
 
 @dataclasses.dataclass(slots=True)
 class Buffer:
@@ -55,8 +58,8 @@ def simulate(schedule: Schedule, results: Iterable[Value], ignored: Container[Va
             continue
         freed[buffer.last] += value.size
         node = nodes[buffer.first]
-        donors = node.inputs if node.kind in (Kind.ELEMENTWISE, Kind.SUM) else ()
-        for donor in (buffers[given] for given in donors):
+        donors = node.inputs if node.kind in _OVERWRITING else ()
+        for donor in map(buffers.__getitem__, donors):
             if (
                 donor.last == buffer.first
                 and donor.value.size == value.size
@@ -80,11 +83,10 @@ def _lifetimes(nodes: Schedule, results: Iterable[Value]) -> dict[Value, Buffer]
                 buffers[value].last = position
             else:  # It was made before the schedule, and is not counted.
                 buffers[value] = Buffer(Value(), position, position)
+        shares = node.kind in _SHARING
         for index, value in enumerate(node.outputs):
-            if value.tensor is not None and node.kind is Kind.VIEW:
-                buffers[value] = buffers[node.inputs[0]]
-            elif value.tensor is not None and node.kind is Kind.FORWARDING:
-                buffers[value] = buffers[node.inputs[index]]
+            if shares and value.tensor is not None:
+                buffers[value] = buffers[node.inputs[0 if node.kind is Kind.VIEW else index]]
             else:
                 buffers[value] = Buffer(value, position, position)
     for value in buffers.keys() & results:
@@ -94,6 +96,8 @@ def _lifetimes(nodes: Schedule, results: Iterable[Value]) -> dict[Value, Buffer]
 
 def _in_running_order(schedule: Schedule) -> list[Node]:
     """Moves each floating node up to the last node that it waits for."""
+    if not any(node.floating for node in schedule):
+        return list(schedule)
     ready: dict[Value, int] = {}
     times: dict[Node, int] = {}
     for position, node in enumerate(schedule):

@@ -15,12 +15,13 @@ from tf_memsave._graph.planning.rounds import Round, split_into_rounds
 # A plan must save more than the error of the prediction, or it might make the peak worse.
 _WORTHWHILE_SHARE = 0.95
 # With no budget, this much more memory is spent where it buys less recomputation.
-_NEAR_LOWEST = 1.04
+_NEAR_LOWEST = 1.03
 # The executor's freedom to run ops in parallel may raise the peak this far.
 _ORDER_SLACK = 1.02
 # Beyond this many extra forward passes the graph grows much and the peak hardly falls.
 _MOST_PASSES = 6
-_COARSE_SLOTS, _FINE_SLOTS = 64, 160
+# A coarse table finds the range of memory that a fine one then searches.
+_COARSE_BLOCKS, _COARSE_SLOTS, _FINE_SLOTS = 32, 192, 160
 
 
 class Strategy(enum.Enum):
@@ -117,7 +118,7 @@ class _RoundPlanner:
             options = [self._thinned(len(self._cheap))]
         else:
             allowance = passes * self._forward_cost
-            options = [option for search in self._searches for option in search.lowest(allowance)]
+            options = [o for s in self._searches for o in s.lowest(allowance, _NEAR_LOWEST)]
         options.append(self._plain)
         near = min(option.peak for option in options) * _NEAR_LOWEST
         return _cheapest([option for option in options if option.peak <= near])
@@ -176,8 +177,8 @@ class _SegmentSearch:
         self._chain = chain.summarise(start.round, cuts)
         self._tried: dict[tuple[segments.Segment, ...], _Option] = {}
 
-    def lowest(self, allowance: float) -> list[_Option]:
-        """A few of the lowest plans that cost no more than `allowance`."""
+    def lowest(self, allowance: float, tolerance: float = 1) -> list[_Option]:
+        """The cheapest plan within `tolerance` of the lowest that `allowance` pays for, if any."""
         coarse = self._coarse
         affordable = self._affordable(coarse, allowance)
         if not affordable:
@@ -186,8 +187,7 @@ class _SegmentSearch:
         amounts = self._affordable(table, allowance)
         if not amounts:
             return [self._try(coarse, affordable[0])]
-        wanted = np.searchsorted(amounts, amounts[0] * np.array([1, _NEAR_LOWEST]), "right") - 1
-        return [self._try(table, amounts[index]) for index in wanted]
+        return [self._try(table, max(n for n in amounts if n <= tolerance * amounts[0]))]
 
     def within(self, limit: int, allowance: float) -> _Option | None:
         # The table's sizes are estimates, so it reaches somewhat beyond the limit.
@@ -198,9 +198,9 @@ class _SegmentSearch:
 
     @functools.cached_property
     def _coarse(self) -> segments.Table:
-        return segments.Table(
-            self._chain, 1.05 * self._chain.need[0, -1], _COARSE_SLOTS, cautious=True
-        )
+        everything = 1.05 * self._chain.need[0, -1]
+        few_blocks = self._chain.coarser(_COARSE_BLOCKS)
+        return segments.Table(few_blocks, everything, _COARSE_SLOTS, cautious=True)
 
     def _affordable(self, table: segments.Table, allowance: float) -> list[int]:
         """The rising amounts of memory at which the cost falls."""

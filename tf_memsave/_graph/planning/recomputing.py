@@ -35,15 +35,19 @@ class Recomputer:
                 is_new = owner in round_.droppable and owner not in self._copies
                 if is_new and (owner in wanted or retain(owner)):
                     self._copies[owner] = {owner: copy}
-            elif copies := self._copies.get(owner):
-                if owner not in fresh or fresh[owner] is copies[owner]:
-                    copies.setdefault(value, copy)
+                continue
+            copies = self._copies.get(owner)
+            if copies and (owner not in fresh or fresh[owner] is copies[owner]):
+                copies.setdefault(value, copy)
 
     def run(self, node: Node, retain: Callable[[Value], bool]) -> None:
         """Appends a node of the old backward pass, after whatever it lacks."""
+        if self._round.owner.keys().isdisjoint(node.inputs):
+            self.nodes.append(node)
+            return
         while lacking := self.missing([node]):
             self.restore(lacking, retain)
-        self.nodes.append(node.reading(self._at_hand(value) or value for value in node.inputs))
+        self.nodes.append(node.reading([self._at_hand(value) or value for value in node.inputs]))
 
     def _at_hand(self, value: Value) -> Value | None:
         owner = self._round.owner.get(value)

@@ -6,6 +6,7 @@ This is the dynamic programme of Beaumont et al., "Optimal checkpointing for het
 
 import bisect
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -106,7 +107,7 @@ def _with_stored_runs_joined(segments: list[Segment]) -> tuple[Segment, ...]:
 
 def one_level(cuts: list[int]) -> tuple[Segment, ...]:
     """Runs every stretch between `cuts` again once, but for the last."""
-    *earlier, last = (Segment(start, end) for start, end in zip(cuts, cuts[1:]))
+    *earlier, last = (Segment(start, end) for start, end in itertools.pairwise(cuts))
     return (*(segment._replace(parts=(segment,)) for segment in earlier), last)
 
 
