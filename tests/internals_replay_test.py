@@ -31,6 +31,13 @@ class InternalsTest(absltest.TestCase):
 
         np.testing.assert_array_equal(run(tf.constant([1.0, 2.0])), np.diag([2, 4]))
 
+    def test_only_a_scalar_passes_the_barrier_when_shapes_vary(self):
+        spec = tf.TensorSpec([None])
+        run = tf.function(lambda x: barrier([x, -x])).get_concrete_function(spec)
+        [op] = [op for op in run.graph.get_operations() if op.type == "XlaOptimizationBarrier"]
+        self.assertEqual([tensor.shape for tensor in op.inputs], [()])
+        np.testing.assert_array_equal(run(tf.ones([2])), [[1, 1], [-1, -1]])
+
     def test_func_graph_and_copy_handle_data(self):
         variable = tf.Variable([1.0, 2.0])
         with _internals.FuncGraph("test").as_default() as graph:

@@ -9,16 +9,23 @@ import tensorflow as tf
 from tf_memsave import _internals_replay as _internals
 
 
-def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def barrier(tensors: Sequence[tf.Tensor], is_compiled: bool = False) -> list[tf.Tensor]:
     """Returns the same values, none of them available before all of them are.
 
     No optimiser merges or moves work across it. Under XLA a result is no longer a compile-time
-    constant, so keep shapes and axes out of it. Outside XLA the op is compiled for each set of
-    shapes and copies its inputs, so pass it scalars there, or use control edges.
+    constant, so keep shapes and axes out of it. Outside XLA it copies inputs of static shape.
+    `is_compiled` says that XLA will compile the graph, where its context does not show it.
     """
     if not tensors or tf.executing_eagerly():
         return list(tensors)
-    return list(_internals.optimization_barrier(list(tensors)))
+    is_compiled = is_compiled or _internals.in_xla_context()
+    if is_compiled or all(t.shape.is_fully_defined() for t in tensors):
+        return list(_internals.optimization_barrier(list(tensors)))
+    # Outside XLA the op is compiled for each new set of shapes, and the code is never freed.
+    with tf.control_dependencies(tensors):
+        token = _internals.optimization_barrier([tf.constant(0.0)])
+    with tf.control_dependencies(token):
+        return [tf.identity(tensor) for tensor in tensors]
 
 
 def _barrier_gradient(op: tf.Operation, *gradients: tf.Tensor | None) -> list[tf.Tensor | None]:

@@ -61,7 +61,7 @@ def after(
         with tf.control_dependencies(arrived + stragglers):
             return [tf.identity(tensor) for tensor in tensors], list(gradients)
     with _internals.stop_recording():
-        gated = barrier(sources + stragglers)
+        gated = barrier(sources + stragglers, is_compiled=True)
     for source, result in zip(sources, gated):
         operations.inherit_shape(source, result)
         # One entry each, or a second-order tape would invent zeros for the unconnected ones.
