@@ -23,6 +23,7 @@ class OwnStep(keras.Model):
     def call(self, x):
         return self.body(x)
 
+    @tf.function
     def train_step(self, data):
         self.optimizer.apply(gradient_step(self)(data[0]), self.trainable_weights)
         return {"own": tf.constant(7.0)}

@@ -127,7 +127,7 @@ class CommandTest(absltest.TestCase):
 
     def test_a_saved_sequence_model(self):
         layers = [keras.layers.SimpleRNN(32), keras.layers.Dense(5, "softmax")]
-        model = keras.Sequential([keras.Input((None, 4)), *layers], name="a<b>")
+        model = keras.Sequential([keras.Input((None, 4)), *layers], name="a>b")
         model.compile("adam", "sparse_categorical_crossentropy")
         model.save(self.path)
         self.assert_refused("Give a length with --steps")
@@ -139,7 +139,7 @@ class CommandTest(absltest.TestCase):
         data = json.loads(output)
         self.assertGreater(data["peak_bytes_before"], 900 * 16 * 32 * 4)
         self.assertLess(data["peak_bytes_after"], data["peak_bytes_before"] / 2)
-        self.assertIn("a&lt;b&gt; at batch 16", page.read_text(encoding="utf-8"))
+        self.assertIn("a&gt;b at batch 16", page.read_text(encoding="utf-8"))
 
     def test_a_budget(self):
         mlp(4).save(self.path)

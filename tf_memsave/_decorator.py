@@ -54,11 +54,11 @@ def checkpoint_gradients(
     """
     options = StepOptions.parse(checkpoints, memory_budget)
     if step is None:
-        return functools.partial(checkpointed, options=options)
-    return checkpointed(step, options)
+        return functools.partial(_decorated, options=options)
+    return _decorated(step, options)
 
 
-def checkpointed(step: Callable[..., Any], options: StepOptions) -> Callable[..., Any]:
+def _decorated(step: Callable[..., Any], options: StepOptions) -> Callable[..., Any]:
     if not callable(step):
         raise TypeError(
             f"step={step!r} is not a function. Options go by keyword, as in "
@@ -66,12 +66,17 @@ def checkpointed(step: Callable[..., Any], options: StepOptions) -> Callable[...
         )
     if isinstance(step, _internals.Function):
         return _internals.with_body(step, checkpointed(step.python_function, options))
+    return checkpointed(step, options)
+
+
+def checkpointed(step: Callable[..., Any], options: StepOptions) -> Callable[..., Any]:
+    """A plain function that traces `step` into its caller's graph, or into one of its own."""
     name = getattr(step, "__name__", type(step).__name__)
     is_method = next(iter(inspect.signature(step).parameters), None) == "self"
     largest_seen: dict[tuple[int, int], tuple[int, ...]] = {}
 
     @_internals.hidden_from_autograph
-    @functools.wraps(step)
+    @functools.wraps(step, updated=())
     def checkpointed_step(*args: Any, **kwargs: Any) -> Any:
         if tf.inside_function():
             trace = tracing.current() or tracing.Trace(name, options)

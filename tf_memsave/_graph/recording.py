@@ -55,7 +55,8 @@ class Recording:
     ) -> tuple[dict[tf.Operation, int], set[tf.Operation]]:
         """The call that made each backward op among `ops`, and the ops that seed gradients."""
         created = self.graph.get_operations()
-        call_of, seeds = {}, set()
+        call_of: dict[tf.Operation, int] = {}
+        seeds: set[tf.Operation] = set()
         for index, call in enumerate(self.calls):
             made = [op for op in created[call.start : call.end] if call.device in (None, op.device)]
             call_of.update(dict.fromkeys(made, index))
