@@ -274,7 +274,7 @@ class MirroredTest(parameterized.TestCase):
             model = keras.Sequential(
                 [mlp(5), keras.layers.BatchNormalization(synchronized=True), mlp(3)]
             )
-            model.build(X)
+            model.build((None, 8))
             optimizer = keras.optimizers.SGD(0.1)
             optimizer.build(model.trainable_weights)
 

@@ -133,13 +133,13 @@ class CommandTest(absltest.TestCase):
         self.assert_refused("Give a length with --steps")
         page = self.folder / "report.html"
         status, output = self.run_command(
-            "--batch-size=16", "--steps=900", "--json", "--html", page
+            "--batch-size=256", "--steps=900", "--json", "--html", page
         )
         self.assertEqual(status, 0)
         data = json.loads(output)
-        self.assertGreater(data["peak_bytes_before"], 900 * 16 * 32 * 4)
+        self.assertGreater(data["peak_bytes_before"], 900 * 256 * 32 * 4)
         self.assertLess(data["peak_bytes_after"], data["peak_bytes_before"] / 2)
-        self.assertIn("a&gt;b at batch 16", page.read_text(encoding="utf-8"))
+        self.assertIn("a&gt;b at batch 256", page.read_text(encoding="utf-8"))
 
     def test_a_budget(self):
         mlp(4).save(self.path)

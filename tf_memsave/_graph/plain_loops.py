@@ -11,7 +11,8 @@ from tf_memsave._graph.planning.program import Kind
 from tf_memsave._graph.shapes import NOMINAL_LENGTH, Shapes
 
 _APPENDED_INPUT = {"TensorListPushBack": 1, "TensorListSetItem": 2}
-_MAXIMUM_ITERATIONS = 1
+# The inputs that every loop has, and that the gradient of one has.
+_MAXIMUM_ITERATIONS, _FORWARD_COUNT = 1, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,8 @@ def _appended(body: tf.Graph, shapes: Shapes) -> dict[int, int]:
     # The lists that the gradient adds come last and live longest, so they get what is shared.
     for index, output in reversed(list(enumerate(body.outputs))):
         appending = _source(output, shapes).op
+        if appending.type == "AddN":  # The gradient of reading a list adds a list of one item.
+            appending = appending.inputs[-1].op
         if appending.type not in _APPENDED_INPUT:
             continue
         item = _source(appending.inputs[_APPENDED_INPUT[appending.type]], shapes)
@@ -68,7 +71,7 @@ def _summed(body: tf.Graph, shapes: Shapes) -> int:
     return sum(
         shapes.size(total)
         for total, op in sums
-        if op.type == "AddN" and any(term is total for term in op.inputs)
+        if op.type == "AddN" and any(_source(term, shapes) is total for term in op.inputs)
     )
 
 
@@ -94,5 +97,8 @@ def _iterations(op: tf.Operation, condition: tf.Graph, shapes: Shapes) -> int | 
     known = [bound for bound in bounds if bound is not None and bound >= 0]
     if known:
         return math.ceil(min(known))
+    counted_by = op.inputs[_FORWARD_COUNT].op if len(op.inputs) > _FORWARD_COUNT else op
+    if counted_by is not op and counted_by.type in op_traits.LOOPS:
+        return _iterations(counted_by, _internals.loop_graphs(counted_by)[0], shapes)
     unstacked = [t.op.inputs[0] for t in op.inputs if t.op.type == "TensorListFromTensor"]
     return next((shapes.of(tensor)[0] for tensor in unstacked if shapes.of(tensor)), None)
