@@ -1,23 +1,26 @@
 """Train long sequences and deep models in a fraction of the memory."""
 
-import importlib
-from typing import Any
+from tf_memsave import callbacks, layers, losses, probability
+from tf_memsave._convert import convert
+from tf_memsave._decorator import checkpoint_gradients
+from tf_memsave._graph.marks import mark
+from tf_memsave._inspect import inspect
+from tf_memsave._loops.scan import scan
+from tf_memsave._loops.while_loop import while_loop
+from tf_memsave._measuring.measure import measure
+from tf_memsave._replay.recompute import recompute
 
-_HOMES = {
-    "scan": "_loops.scan",
-    "while_loop": "_loops.while_loop",
-    "recompute": "_replay.recompute",
-    "checkpoint_gradients": "_decorator",
-    "mark": "_graph.marks",
-    "convert": "_convert",
-    "inspect": "_inspect",
-    "measure": "_measuring.measure",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "layers", "losses", "probability"):
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "callbacks",
+    "checkpoint_gradients",
+    "convert",
+    "inspect",
+    "layers",
+    "losses",
+    "mark",
+    "measure",
+    "probability",
+    "recompute",
+    "scan",
+    "while_loop",
+]

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_memsave._kernels.activations import Activation
 from tf_memsave._kernels.projection import Projection, bias_gradient
 from tf_memsave._loops.kernel import Tensors
+from tf_memsave._loops.segments import once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Cell(abc.ABC):
     def _bind_recurrent(self, matrix: tf.Tensor, masks: Tensors) -> None:
         self.recurrent = Projection(matrix, masks)
 
-    def project(self, x: tf.Tensor) -> tf.Tensor:
-        return self.input(x) if self.bias is None else self.input(x) + self.bias
+    def _biased(self, projected: tf.Tensor) -> tf.Tensor:
+        return projected if self.bias is None else projected + self.bias
 
     @abc.abstractmethod
     def step(self, projected: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
@@ -83,7 +84,7 @@ class SimpleCell(Cell):
     gates, states, saved = 1, 1, 0
 
     def step(self, projected: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-        return [self.activation.apply(projected + self.recurrent(state[0]))], []
+        return [self.activation.apply(self._biased(projected) + self.recurrent(state[0]))], []
 
     def step_backward(
         self, h_before: tf.Tensor, h: tf.Tensor, saved: Tensors, d_state: Tensors
@@ -97,10 +98,9 @@ class LSTMCell(Cell):
 
     def step(self, projected: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
         h, c_before = state
-        i, f, g, o = tf.split(projected + self.recurrent(h), 4, axis=1)
-        i, f, o = map(self.gate.apply, (i, f, o))
-        g = self.activation.apply(g)
-        c = f * c_before + i * g
+        i, f, g, o = tf.split(self._biased(projected) + self.recurrent(h), 4, axis=1)
+        i, f, o, g = once(*map(self.gate.apply, (i, f, o)), self.activation.apply(g))
+        [c] = once(f * c_before + i * g)
         return [o * self.activation.apply(c), c], [i, f, g, o, c_before]
 
     def step_backward(
@@ -125,15 +125,14 @@ class GRUCell(Cell):
 
     gates, states, saved = 3, 1, 4
 
-    def project(self, x: tf.Tensor) -> tf.Tensor:
-        return self.input(x) if self.bias is None else self.input(x) + self.bias[0]
-
     def step(self, projected: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
         [h] = state
-        recurrent = self.recurrent(h) if self.bias is None else self.recurrent(h) + self.bias[1]
+        recurrent = self.recurrent(h)
+        if self.bias is not None:
+            projected, recurrent = projected + self.bias[0], recurrent + self.bias[1]
         (x_z, x_r, x_n), (h_z, h_r, h_n) = (tf.split(part, 3, 1) for part in (projected, recurrent))
-        z, r = self.gate.apply(x_z + h_z), self.gate.apply(x_r + h_r)
-        n = self.activation.apply(x_n + r * h_n)
+        z, r = once(self.gate.apply(x_z + h_z), self.gate.apply(x_r + h_r))
+        [n] = once(self.activation.apply(x_n + r * h_n))
         return [z * h + (1 - z) * n], [z, r, n, h_n]
 
     def step_backward(
@@ -171,9 +170,10 @@ class ResetBeforeGRUCell(Cell):
 
     def step(self, projected: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
         [h] = state
-        (x_z, x_r, x_n), (h_z, h_r) = tf.split(projected, 3, 1), tf.split(self.recurrent(h), 2, 1)
-        z, r = self.gate.apply(x_z + h_z), self.gate.apply(x_r + h_r)
-        n = self.activation.apply(x_n + self.candidate(r * h))
+        x_z, x_r, x_n = tf.split(self._biased(projected), 3, axis=1)
+        h_z, h_r = tf.split(self.recurrent(h), 2, axis=1)
+        z, r = once(self.gate.apply(x_z + h_z), self.gate.apply(x_r + h_r))
+        [n] = once(self.activation.apply(x_n + self.candidate(r * h)))
         return [z * h + (1 - z) * n], [z, r, n]
 
     def step_backward(

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_memsave._kernels.cells import CellConfig
 from tf_memsave._loops.kernel import Gradients, Index, Segment, Tensors
-from tf_memsave._loops.segments import over_steps
+from tf_memsave._loops.segments import once, over_steps, rows_at
 
 
 def keep_where_masked(mask: tf.Tensor | None, new: Tensors, old: Tensors) -> Tensors:
@@ -22,11 +22,11 @@ def forward(
 ) -> tuple[Tensors, tf.Tensor, Tensors]:
     """Returns the last state, every `h`, and, if it `saves`, what the cell saves."""
     cell = config.bind(constants)
-    projected = cell.project(segment.xs[0])
+    projected = cell.input(segment.xs[0])
 
     def step(t: Index, state: Tensors) -> Any:
-        new_state, saved = cell.step(projected[t], state)
-        state = keep_where_masked(_mask_at(segment, t), new_state, state)
+        new_state, saved = cell.step(rows_at(t, projected), state)
+        state = once(*keep_where_masked(_mask_at(segment, t), new_state, state))
         return state, (state[0], saved if saves else [])
 
     state, (hs, saved) = over_steps(step, state, segment)
@@ -48,10 +48,8 @@ def through_time(
 
     def step(t: Index, d_state: Tensors) -> Any:
         if d_hs is not None:
-            d_state = [d_state[0] + d_hs[t], *d_state[1:]]
-        d_before, d_projected = cell.step_backward(
-            hs_before[t], hs[t], [column[t] for column in saved], d_state
-        )
+            d_state = [d_state[0] + rows_at(t, d_hs), *d_state[1:]]
+        d_before, d_projected = cell.step_backward(*rows_at(t, (hs_before, hs, saved)), d_state)
         *d_before, d_projected = keep_where_masked(
             _mask_at(segment, t), [*d_before, d_projected], [*d_state, tf.zeros_like(d_projected)]
         )
@@ -73,7 +71,7 @@ def weight_gradients(
 
 
 def _mask_at(segment: Segment, t: Index) -> tf.Tensor | None:
-    return segment.xs[1][t] if len(segment.xs) > 1 else None
+    return rows_at(t, segment.xs[1]) if len(segment.xs) > 1 else None
 
 
 def _shifted(h_first: tf.Tensor, hs: tf.Tensor) -> tf.Tensor:

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tf_memsave._loops.kernel import Tensors
+from tf_memsave._loops.segments import once
 from tf_memsave._loops.totals import sum_dtype
 
 
@@ -15,16 +16,14 @@ class Projection:
     def __init__(self, matrix: tf.Tensor, masks: Tensors) -> None:
         self._masks = masks or [None]
         self._blocks = self._by_mask(matrix)
-        # Made here, outside the loop over steps: a product with a transposed operand is slower.
-        self._transposed = [tf.transpose(block) for block in self._blocks]
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         pairs = zip(self._masks, self._blocks)
         return _joined([_product(_masked(x, mask), block) for mask, block in pairs])
 
     def input_gradient(self, d_result: tf.Tensor) -> tf.Tensor:
-        parts = zip(self._by_mask(d_result), self._transposed, self._masks)
-        return tf.add_n([_masked(_product(d, block), mask) for d, block, mask in parts])
+        parts = zip(self._by_mask(d_result), self._blocks, self._masks)
+        return tf.add_n([_masked(_transposed_product(d, block), mask) for d, block, mask in parts])
 
     def matrix_gradient(self, x: tf.Tensor, d_result: tf.Tensor) -> tf.Tensor:
         pairs = zip(self._masks, self._by_mask(d_result))
@@ -55,6 +54,14 @@ def _product(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
         return tf.matmul(x, matrix)
     shape = tf.shape(x)
     return tf.reshape(tf.matmul(_matrix(x), matrix), [shape[0], shape[1], tf.shape(matrix)[1]])
+
+
+def _transposed_product(d: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    if d.shape.rank > 2:
+        return _product(d, tf.transpose(matrix))
+    # A CPU repacks the right operand at every step, so that should be the small one.
+    [transposed] = once(tf.matmul(matrix, d, transpose_b=True))
+    return tf.transpose(transposed)
 
 
 def _masked(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:

@@ -46,7 +46,7 @@ class StackKernel(Kernel):
         h, mask, new_state = x[0], x[1] if self.is_masked else None, []
         for config, weights, before in self._layers(constants, state):
             cell = config.bind(weights)
-            after, _ = cell.step(cell.project(h), before)
+            after, _ = cell.step(cell.input(h), before)
             new_state += layer_segment.keep_where_masked(mask, after, before)
             h = new_state[-len(before)]
         return new_state, self._shown(h, x)

@@ -1,6 +1,5 @@
 """The backward pass of a plan: replays pieces from their checkpoints, last to first."""
 
-import os
 from typing import Any
 
 import tensorflow as tf
@@ -86,8 +85,7 @@ class _BackwardSweep(Sweep):
             return upcoming, self._reverse_interval(last - done, state, sums)
 
         if self.control.swap is None:
-            lanes = int(os.environ.get("OUTER", self.plan.lanes))
-            return self.control.repeat(self.plan.intervals, reverse, sums, lanes)
+            return self.control.repeat(self.plan.intervals, reverse, sums, self.plan.lanes)
         state = self.checkpoints.read(checkpoints, maximum(last, 0))
         return self.control.repeat(self.plan.intervals, reverse_and_fetch, (state, sums))[1]
 
@@ -146,7 +144,8 @@ class _BackwardSweep(Sweep):
 
         empty = self.reserves.empty(self.plan.block, state)
         _, reserves = control.repeat(length, replay, (state, empty), lanes)
-        return control.repeat(length, reverse, sums, lanes)
+        # The other lane is taken: it replays the piece before this one.
+        return control.repeat(length, reverse, sums)
 
     def _reverse_segment(self, index: Index, reserve: Tensors, sums: Inputs) -> Inputs:
         timeline, order = self.timeline, self.order

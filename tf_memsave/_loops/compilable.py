@@ -6,6 +6,7 @@ on a CPU. So only ops on a list are trusted.
 
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 _SHAPE = frozenset({"Shape", "ShapeN", "Size", "Rank"})
@@ -24,7 +25,8 @@ _STRUCTURAL = frozenset(
     """All Any BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAdd BiasAddGrad BroadcastArgs
     BroadcastGradientArgs BroadcastTo ConcatOffset ConcatV2 Const Cumsum DynamicStitch Einsum
     EnsureShape ExpandDims Fill FloorDiv FloorMod GatherV2 InvertPermutation LogSoftmax MatMul
-    MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 Max Mean Min NoOp Pack Pad Placeholder Pow Prod Range
+   
+    MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 Max Mean Min NoOp Pack Pad Placeholder Pow Prod Range
     Reshape ReverseV2 Roll Slice Softmax Split SplitV Squeeze StridedSlice StridedSliceGrad Sum Tile
     Transpose Unpack""".split()
 )
@@ -41,8 +43,16 @@ def is_safe(ops: Sequence[tf.Operation]) -> bool:
             continue
         data = [tensor for tensor in op.inputs if tensor.op in from_data]
         is_structural = op.type in _STRUCTURAL and not any(x.dtype.is_integer for x in data)
-        if not (is_structural or op.type in _ELEMENTWISE):
+        if not (is_structural or op.type in _ELEMENTWISE or _divides_by_constant(op)):
             return False
         if data or op.type == "Placeholder":
             from_data.add(op)
     return True
+
+
+def _divides_by_constant(op: tf.Operation) -> bool:
+    """TensorFlow refuses an integer division by zero, where XLA makes up a result."""
+    if op.type not in ("FloorDiv", "FloorMod"):
+        return False
+    divisor = tf.get_static_value(op.inputs[1])
+    return divisor is not None and bool(np.all(divisor != 0))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_memsave._loops import totals
 from tf_memsave._loops.kernel import Gradients, Index, Inputs, Kernel, Layout, Segment, Tensors
 from tf_memsave._loops.program_kernel import ProgramKernel
-from tf_memsave._loops.segments import map_present, over_steps
+from tf_memsave._loops.segments import once, over_steps, rows_at
 from tf_memsave._loops.shapes import bytes_of
 from tf_memsave._loops.traces import call_traced
 
@@ -40,6 +40,9 @@ class CompiledKernel(Kernel):
         sizes, shapes = self.single.layout(inputs)
         # A segment sums its own steps' gradients before the engine adds them to the totals.
         return Layout(sizes._replace(fixed=sizes.fixed + bytes_of(inputs.constants)), shapes)
+
+    def require_gradients(self, wanted: Inputs) -> None:
+        self.single.require_gradients(wanted)
 
     def reached(self, state: list[bool], outputs: list[bool]) -> Inputs:
         return self.single.reached(state, outputs)
@@ -75,13 +78,15 @@ class CompiledKernel(Kernel):
 
     def _advance(self, constants: Tensors, state: Tensors, segment: Segment) -> Any:
         def step(t: Index, state: Tensors) -> Any:
-            return self.single.step(constants, state, _rows(segment.xs, t))
+            state, y = self.single.step(constants, state, rows_at(t, segment.xs))
+            results = once(*state, *y)
+            return results[: len(state)], results[len(state) :]
 
         return over_steps(step, state, segment)
 
     def _forward(self, constants: Tensors, state: Tensors, segment: Segment) -> Any:
         def step(t: Index, state: Tensors) -> Any:
-            state, y, reserve = self.single.step_forward(constants, state, _rows(segment.xs, t))
+            state, y, reserve = self.single.step_forward(constants, state, rows_at(t, segment.xs))
             return state, (y, reserve)
 
         return over_steps(step, state, segment)
@@ -98,7 +103,7 @@ class CompiledKernel(Kernel):
         def step(t: Index, carry: Any) -> Any:
             sums, d_state = carry
             found = self.single.step_backward(
-                constants, _rows(reserve, t), d_state, _rows(d_outputs, t), wanted
+                constants, rows_at(t, reserve), d_state, rows_at(t, d_outputs), wanted
             )
             return (
                 [totals.add(s, d) for s, d in zip(sums, found.constants)],
@@ -110,7 +115,3 @@ class CompiledKernel(Kernel):
             for constant, flag in zip(constants, wanted.constants)
         ]
         return over_steps(step, (sums, d_state), segment, reverse=True)
-
-
-def _rows(segments: Gradients, t: Index) -> Gradients:
-    return map_present(lambda x: x[t], segments)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_memsave import _internals
 from tf_memsave._loops import nests
 from tf_memsave._loops.kernel import Index
 from tf_memsave._loops.placement import Swap
@@ -60,10 +61,16 @@ class Control:
 
 
 def wait_for(earlier: Any, later: Carry) -> Carry:
-    """Passes the dense tensors of two nests through one barrier, and returns the second."""
+    """Returns `later`, with none of its dense tensors ready before those of both nests are."""
     leaves = tf.nest.flatten(later)
     dense = [leaf for leaf in leaves if _is_dense(leaf)]
-    ordered = barrier(dense + [leaf for leaf in tf.nest.flatten(earlier) if _is_dense(leaf)])
+    everything = dense + [leaf for leaf in tf.nest.flatten(earlier) if _is_dense(leaf)]
+    if _internals.in_xla_context():
+        ordered = barrier(everything)
+    else:
+        # Here a control edge does the job, and the barrier would copy each tensor.
+        with tf.control_dependencies([tf.group([tf.identity(x) for x in everything])]):
+            ordered = [tf.identity(x) for x in dense]
     for before, result in zip(dense, ordered):
         result.set_shape(before.shape)
     results = iter(ordered)
@@ -71,7 +78,7 @@ def wait_for(earlier: Any, later: Carry) -> Carry:
 
 
 def zeros_after(earlier: Any, shape: list[Index] | tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Zeros that exist no sooner than `earlier`, and that Grappler cannot make a constant of."""
+    """Zeros that exist no sooner than `earlier`. Grappler would make a constant of `tf.zeros`."""
     return tf.broadcast_to(wait_for(earlier, tf.zeros([], dtype)), shape)
 
 

@@ -38,6 +38,7 @@ def differentiable(
 
     def sweep(d_results: Gradients, wanted: Inputs) -> Gradients:
         d_state, d_outputs = d_results[:count], d_results[count:]
+        loop.kernel.require_gradients(wanted)
         flowing, reached = _flow(loop.kernel, d_state, d_outputs)
         d_state = [
             tf.zeros_like(start) if flows and d is None else d

@@ -72,6 +72,9 @@ class Kernel(abc.ABC):
     def layout(self, inputs: Inputs) -> Layout:
         """Takes the inputs of one step."""
 
+    def require_gradients(self, wanted: Inputs) -> None:  # noqa: B027
+        """Raises if a `wanted` gradient would have to pass an op that has none."""
+
     @abc.abstractmethod
     def reached(self, state: list[bool], outputs: list[bool]) -> Inputs:
         """Which inputs of one step get a gradient from the flagged new state and outputs."""

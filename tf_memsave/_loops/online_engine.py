@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave import _internals
+from tf_memsave._loops.control import wait_for
 from tf_memsave._loops.engine import make_loop
 from tf_memsave._loops.gradient import differentiable
 from tf_memsave._loops.kernel import Index, Inputs, Layout, Tensors
@@ -13,7 +14,7 @@ from tf_memsave._loops.online_sweep import Limits, online_sweep
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave._loops.planning import TENSORFLOW, checked_budget
 from tf_memsave._loops.program_kernel import ProgramKernel
-from tf_memsave._loops.shapes import known
+from tf_memsave._loops.shapes import after_check, known
 from tf_memsave._loops.sweep import Loop
 from tf_memsave._loops.timeline import Order
 from tf_memsave._schedule.budget import Budget
@@ -40,7 +41,8 @@ def run_online(
             )
             if budget is not None and budget.size is not None:
                 smallest = limits.planner().smallest_budget()
-                limits = _after(checked_budget(budget, budget.size, smallest, name), limits)
+                if tf.is_tensor(size := checked_budget(budget, budget.size, smallest, name)):
+                    limits = limits._replace(most_steps=after_check(size, most_steps))
             state, outputs, saved, steps, stride = launch(
                 loop, online_sweep, _as_arguments(loop, limits), inputs, shapes, sequences=[]
             )
@@ -51,6 +53,9 @@ def run_online(
             last.set_shape(first.shape)
         for output, shape in zip(outputs, shapes):
             output.set_shape([None, *map(known, shape)])
+        if budget is not None and budget.share is not None and tf.is_tensor(plan.steps):
+            # Nothing may change before the share is known to be enough.
+            state = wait_for(plan.steps, state)
         return *differentiable(loop, plan, inputs, state, outputs, saved), plan.steps
 
 
@@ -80,13 +85,6 @@ def _as_arguments(loop: Loop, limits: Limits) -> Limits:
     return limits._replace(most_steps=tf.convert_to_tensor(limits.most_steps))
 
 
-def _after(check: Any, limits: Limits) -> Limits:
-    if not tf.is_tensor(check):
-        return limits
-    with tf.control_dependencies([check]):
-        return limits._replace(most_steps=tf.identity(limits.most_steps))
-
-
 def _plan(
     loop: Loop, limits: Limits, steps: Index, stride: Index, budget: Budget | None, name: str
 ) -> Plan:
@@ -98,7 +96,6 @@ def _plan(
         subject = name if known(planned) is None else f"{name} at {planned:,} steps"
         smallest = planner.smallest_budget_after(planned, stride)
         size = checked_budget(budget, planner.budget_after(planned), smallest, subject)
-        with tf.control_dependencies([size] if tf.is_tensor(size) else []):
-            steps = tf.identity(steps) if tf.is_tensor(steps) else steps
+        steps = after_check(size, steps) if tf.is_tensor(size) else steps
     actual = limits.planner(steps).after(steps, stride) if loop.control.in_xla else plan
     return plan._replace(steps=steps, kept=actual.kept, intervals=actual.intervals)

@@ -15,14 +15,14 @@ def plain_loop(
 ) -> tuple[Tensors, Tensors]:
     """Returns the last state and the output sequences."""
     order = loop.order
-    xs = [_swap_time(x, order.axis) for x in inputs.xs]
+    xs = [order.swap_time(x) for x in inputs.xs]
     xs = [tf.reverse(x, [0]) for x in xs] if order.reads_backwards else xs
     # XLA cannot differentiate a loop twice.
     unrolled = known(steps) and (loop.control.unrolled or loop.control.in_xla)
     run = _unrolled if unrolled else _rolled
     state, ys = run(loop, steps, inputs._replace(xs=xs), first_run)
     ys = [tf.reverse(y, [0]) for y in ys] if order.writes_backwards else ys
-    return state, [_swap_time(y, order.axis) for y in ys]
+    return state, [order.swap_time(y) for y in ys]
 
 
 def second_order(
@@ -57,10 +57,6 @@ def _copy(x: tf.Tensor | None) -> tf.Tensor | None:
 
 def _has_gradient(x: tf.Tensor | None) -> bool:
     return x is not None and is_differentiable(x.dtype)
-
-
-def _swap_time(x: tf.Tensor, axis: int) -> tf.Tensor:
-    return tf.transpose(x, [1, 0, *range(2, x.shape.rank)]) if axis else x
 
 
 def _unrolled(loop: Loop, steps: int, inputs: Inputs, first_run: bool) -> tuple[Tensors, Tensors]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_memsave import _internals
 from tf_memsave._loops.kernel import Index
 from tf_memsave._loops.options import LoopOptions
-from tf_memsave._loops.shapes import real
+from tf_memsave._loops.shapes import after_check
 from tf_memsave._schedule.arithmetic import NUMPY, Arithmetic, Number
 from tf_memsave._schedule.budget import Budget
 from tf_memsave._schedule.plan import Plan, Sizes
@@ -70,8 +70,8 @@ def checked_budget(budget: Budget, size: Number, smallest: Number, subject: str)
         if size < smallest:
             raise budget.refusal(subject, int(smallest))
         return size
-    size, smallest = _float64(size), real(smallest)
-    kibibytes = tf.cast(tf.math.ceil(_float64(smallest) / 1024), tf.int32)
+    size, smallest = _float64(size), _float64(smallest)
+    kibibytes = tf.cast(tf.math.ceil(smallest / 1024), tf.int32)
     if _internals.in_xla_context():
         # XLA drops assertions. It knows the shapes when it compiles, so make that fail instead.
         values = tf.zeros([tf.where(size >= smallest, 0, kibibytes)])
@@ -80,5 +80,4 @@ def checked_budget(budget: Budget, size: Number, smallest: Number, subject: str)
     else:
         text = budget.refusal_text(subject, "{}KiB")
         check = tf.debugging.Assert(size >= smallest, [tf.strings.format(text, kibibytes)])
-    with tf.control_dependencies([check]):
-        return tf.maximum(size, smallest)
+    return after_check(check, tf.maximum(size, smallest))

@@ -1,5 +1,6 @@
 """The kernel for any step function, from its traced program: one step a segment."""
 
+import contextlib
 from collections.abc import Hashable
 
 import tensorflow as tf
@@ -11,7 +12,7 @@ from tf_memsave._loops.shapes import byte_count, bytes_of, dimensions
 from tf_memsave._loops.traces import call_traced
 from tf_memsave._replay.gradients import is_differentiable
 from tf_memsave._replay.pure import PureProgram
-from tf_memsave._replay.rule import detached_graph, placeholders
+from tf_memsave._replay.rule import Rule, detached_graph, placeholders
 from tf_memsave._schedule.plan import Sizes
 
 # What the allocator and a tensor list spend on each stored tensor.
@@ -24,9 +25,9 @@ class ProgramKernel(Kernel):
     def __init__(self, program: PureProgram, carry_count: int) -> None:
         self.program, self._carries = program, carry_count
         self.output_specs = program.output_specs[carry_count:]
-        self._rule = program.differentiate(
-            [True] * len(program.arg_specs), [True] * len(program.captured_specs)
-        )
+        # For each argument, then each captured tensor: the error of an op with no gradient after it.
+        self._obstacles: list[LookupError | None] = []
+        self._rule = self._differentiate()
         self._examine()
 
     @property
@@ -98,6 +99,12 @@ class ProgramKernel(Kernel):
         fixed = 2 * (reserve_bytes + checkpoint + self._largest_temporary) + bytes_of(dense)
         return Layout(Sizes(checkpoint, reserve_bytes, working, fixed), shapes[:outputs])
 
+    def require_gradients(self, wanted: Inputs) -> None:
+        flags = [True] * self._carries + wanted.xs + wanted.constants
+        for obstacle, is_wanted in zip(self._obstacles, flags):
+            if obstacle is not None and is_wanted:
+                raise obstacle
+
     def reached(self, state: list[bool], outputs: list[bool]) -> Inputs:
         count, program = self._carries, self.program
         live = [ends for ends, flag in zip(self._rule.connections, state[:count] + outputs) if flag]
@@ -129,6 +136,25 @@ class ProgramKernel(Kernel):
     ) -> Inputs:
         found = self.step_backward(constants, reserve, d_state, _only_step(d_outputs), wanted)
         return found._replace(xs=_as_segment(found.xs))
+
+    def _differentiate(self) -> Rule:
+        """For all inputs that can have a gradient, since a trace cannot tell which will be asked."""
+        args = len(self.program.arg_specs)
+        count = args + len(self.program.captured_specs)
+
+        def rule_for(flags: list[bool]) -> Rule:
+            return self.program.differentiate(flags[:args], flags[args:])
+
+        with contextlib.suppress(LookupError):
+            return rule_for([True] * count)
+        for chosen in range(count):
+            try:
+                rule_for([i == chosen for i in range(count)])
+            except LookupError as error:
+                self._obstacles.append(error.with_traceback(None))
+            else:
+                self._obstacles.append(None)
+        return rule_for([obstacle is None for obstacle in self._obstacles])
 
     def _examine(self) -> None:
         """Looks at the ops of one step, forward and back."""

@@ -9,7 +9,7 @@ from tf_memsave import _internals
 from tf_memsave._loops import nests
 from tf_memsave._loops.kernel import Index, Tensors
 from tf_memsave._loops.options import LoopOptions, check_flag, checked_count
-from tf_memsave._loops.shapes import dimensions, known
+from tf_memsave._loops.shapes import common_length, dimensions, known
 from tf_memsave._loops.timeline import Order
 from tf_memsave._loops.traced_step import TracedStep, checked_carry, converted, step_specs
 from tf_memsave._schedule.budget import BudgetLike
@@ -93,20 +93,4 @@ def _count_steps(xs: Any, length: Any) -> Index:
             lengths[label] = dimensions(x)[0]
     if not lengths:
         raise ValueError("scan got neither xs nor length. Give one, so that it knows when to stop.")
-    remedy = "Pad or cut the inputs of scan to one length."
-    static = {label: n for label, n in lengths.items() if known(n) is not None}
-    if len(set(static.values())) > 1:
-        found = ", ".join(f"{label}: {n}" for label, n in static.items())
-        raise ValueError(f"The lengths differ ({found}). {remedy}")
-    steps, *others = [*static.values(), *(n for n in lengths.values() if known(n) is None)]
-    if len(lengths) == len(static) or not others:
-        return steps
-    if _internals.in_xla_context():
-        # XLA drops assertions, but it refuses to stack shapes that differ.
-        check = tf.stack([tf.range(n) for n in (steps, *others)], name="lengths_must_be_equal")
-    else:
-        counts = tf.stack([steps, *others])
-        message = f"The lengths differ. {remedy}"
-        check = tf.debugging.Assert(tf.reduce_all(counts == counts[0]), [message, counts], 16)
-    with tf.control_dependencies([check]):
-        return tf.identity(steps)
+    return common_length(lengths, "Pad or cut the inputs of scan to one length.")

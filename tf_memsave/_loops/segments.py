@@ -5,7 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave._loops.control import graph_loop
+from tf_memsave import _internals
+from tf_memsave._loops import placement
+from tf_memsave._loops.control import graph_loop, wait_for
 from tf_memsave._loops.kernel import Index, Segment
 from tf_memsave._loops.stores import set_row
 
@@ -41,6 +43,23 @@ def over_steps(
     # XLA takes the shapes of this step and drops its work.
     buffers = map_present(buffer_for, step(0, carry)[1])
     return graph_loop(lambda loop_vars: loop_vars[0] < count, body, (0, carry, buffers))[1:]
+
+
+def rows_at(t: Index, segments: Any) -> Any:
+    """Row `t` of each tensor in a nest. With `x[t]`, XLA would compile anew for each count."""
+    return map_present(lambda x: tf.gather(x, t), segments)
+
+
+def once(*values: tf.Tensor) -> list[tf.Tensor]:
+    """Has XLA compute each value once. Its CPU fusion would compute it again for each use.
+
+    A GPU does better with the fewer, larger kernels that fusion makes.
+    """
+    if placement.has_gpu() or not _internals.in_xla_context():
+        return list(values)
+    distinct = {id(value): value for value in values}
+    results = dict(zip(distinct, wait_for([], list(distinct.values()))))
+    return [results[id(value)] for value in values]
 
 
 def map_present(fn: Callable[..., Any], *nests: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from tf_memsave import _internals
 from tf_memsave._loops.kernel import Index
 from tf_memsave._schedule.arithmetic import Number
 
@@ -50,3 +51,32 @@ def is_known_to_be(value: Index, number: int) -> bool:
 
 def known(value: Index) -> int | None:
     return None if tf.is_tensor(value) else value
+
+
+def common_length(lengths: dict[str, Index], remedy: str) -> Index:
+    """The one value of the labelled `lengths`. If they differ, raises now or at run time."""
+    static = {label: n for label, n in lengths.items() if known(n) is not None}
+    if len(set(static.values())) > 1:
+        found = ", ".join(f"{label}: {n}" for label, n in static.items())
+        raise ValueError(f"The lengths differ ({found}). {remedy}")
+    steps, *others = [*static.values(), *(n for n in lengths.values() if known(n) is None)]
+    if len(lengths) == len(static) or not others:
+        return steps
+    if _internals.in_xla_context():
+        # XLA drops assertions, but it refuses to stack shapes that differ.
+        check = tf.stack([tf.range(n) for n in (steps, *others)], name="lengths_must_be_equal")
+    else:
+        counts = tf.stack([steps, *others])
+        message = f"The lengths differ. {remedy}"
+        check = tf.debugging.Assert(tf.reduce_all(counts == counts[0]), [message, counts], 16)
+    return after_check(check, steps)
+
+
+def after_check(check: tf.Tensor | tf.Operation, value: Number) -> tf.Tensor:
+    """`value`, once an assertion has passed, or once XLA has compiled a tensor that it may refuse."""
+    if not _internals.in_xla_context():
+        with tf.control_dependencies([check]):
+            return tf.identity(value)
+    # XLA would not follow a control edge.
+    value = tf.convert_to_tensor(value)
+    return value + 0 * tf.cast(tf.reduce_sum(check), value.dtype)

@@ -133,8 +133,26 @@ class _PythonStore(Store):
 
 
 def set_row(buffer: tf.Tensor, row: Index, value: tf.Tensor) -> tf.Tensor:
-    """`buffer[row] = value`, in place. Only under XLA."""
-    corner = tf.stack([row] + [0] * (buffer.shape.rank - 1))
-    result = _internals.dynamic_update_slice(buffer, value[tf.newaxis], corner)
+    """`buffer[row] = value`."""
+    return set_slice(buffer, 0, row, value[tf.newaxis])
+
+
+def set_slice(buffer: tf.Tensor, axis: int, start: Index, values: tf.Tensor) -> tf.Tensor:
+    """Puts `values` at `start` along `axis`, in place if nothing else refers to `buffer`.
+
+    On a CPU, `tf.tensor_scatter_nd_update` would copy the whole buffer every time.
+    """
+    if _internals.in_xla_context():
+        corner = [start if i == axis else 0 for i in range(buffer.shape.rank)]
+        result = _internals.dynamic_update_slice(buffer, values, tf.stack(corner))
+    else:
+        result = tf.raw_ops.TensorStridedSliceUpdate(
+            input=buffer,
+            begin=tf.stack([0] * axis + [start]),
+            end=tf.stack([0] * axis + [start + tf.shape(values)[axis]]),
+            strides=[1] * (axis + 1),
+            value=values,
+            end_mask=(1 << axis) - 1,
+        )
     result.set_shape(buffer.shape)
     return result

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_memsave._loops.control import Control, zeros_after
 from tf_memsave._loops.kernel import Index, Tensors
 from tf_memsave._loops.shapes import dimensions, minimum
+from tf_memsave._loops.stores import set_slice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +19,22 @@ class Order:
     reads_backwards: bool = False
     writes_backwards: bool = False
 
+    def time_axis(self, rank: int) -> int:
+        """A sequence of scalars, such as a cell's losses, has no batch axis."""
+        return min(self.axis, rank - 1)
+
     def with_time(self, shape: list[Any], steps: Any) -> list[Any]:
         return [*shape[: self.axis], steps, *shape[self.axis :]]
 
+    def swap_time(self, x: tf.Tensor) -> tf.Tensor:
+        """To time-major, or back."""
+        return (
+            tf.transpose(x, [1, 0, *range(2, x.shape.rank)]) if self.time_axis(x.shape.rank) else x
+        )
+
     def without_time(self, shape: list[Any]) -> list[Any]:
-        return [*shape[: self.axis], *shape[self.axis + 1 :]]
+        axis = self.time_axis(len(shape))
+        return [*shape[:axis], *shape[axis + 1 :]]
 
 
 class Window(NamedTuple):
@@ -55,11 +67,19 @@ class Timeline:
     def write(
         self, sequence: tf.Tensor, window: Window, values: tf.Tensor, backwards: bool
     ) -> tf.Tensor:
-        """TensorFlow updates `sequence` in place, since nothing else refers to it."""
-        if values.shape[0] != 1 and not self._control.unrolled:
+        """Returns `sequence` with the time-major `values` in the window's place."""
+        if self._control.in_xla:
+            # XLA cannot cut a short segment to its length, so write its last step several times.
             values = tf.gather(values, tf.minimum(window.offsets, window.count - 1))
-        indices = self._indices(sequence, window, backwards)
-        return tf.tensor_scatter_nd_update(sequence, indices, values)
+            indices = self._indices(sequence, window, backwards)
+            return tf.tensor_scatter_nd_update(sequence, indices, values)
+        start = window.steps[0]
+        if values.shape[0] != 1:
+            values = values[: window.count]
+            values = tf.reverse(values, [0]) if backwards else values
+        start = self._steps - start - window.count if backwards else start
+        axis = self._order.time_axis(sequence.shape.rank)
+        return set_slice(sequence, axis, start, self._order.swap_time(values))
 
     def blank(self, step_shape: list[Index], dtype: tf.DType, after: Any) -> tf.Tensor:
         shape = self._order.with_time(step_shape, self._steps)
@@ -67,7 +87,7 @@ class Timeline:
 
     def _indices(self, sequence: tf.Tensor, window: Window, backwards: bool) -> tf.Tensor:
         steps = (self._steps - 1 - window.steps if backwards else window.steps)[:, tf.newaxis]
-        if self._order.axis == 0:
+        if self._order.time_axis(sequence.shape.rank) == 0:
             return steps
         rows = tf.range(dimensions(sequence)[0])[tf.newaxis]
         return tf.stack([rows + 0 * steps, steps + 0 * rows], axis=-1)

@@ -53,4 +53,4 @@ class Plan(NamedTuple):
     def working_bytes(self, sizes: Sizes) -> Number:
         """What the backward pass needs on top of `held_bytes`."""
         replay = self.block * self.segment * sizes.reserve + self.slots * sizes.checkpoint
-        return replay + self.lanes * (self.segment * sizes.working + sizes.fixed)
+        return self.lanes * (replay + self.segment * sizes.working + sizes.fixed)

@@ -34,7 +34,7 @@ class Planner:
         """One recomputation in square-root memory, or none where that would save little."""
         xp, segment = self.xp, self._efficient_segment()
         segments, reserve = self._segments(segment), self._reserve(segment)
-        block = xp.maximum(xp.floor(xp.sqrt(segments * self._stored / reserve) + 0.5), 1.0)
+        block = xp.maximum(xp.floor(xp.sqrt(segments * self._stored / lanes / reserve) + 0.5), 1.0)
         intervals = xp.ceil(segments / block)
         checkpointed = intervals * self._stored + block * reserve + self._working(segment)
         keep = self.without_checkpointing() <= xp.maximum(1.5 * checkpointed, NEGLIGIBLE_BYTES)
@@ -56,7 +56,7 @@ class Planner:
         xp, segment = self.xp, self._segment_within(budget, lanes)
         segments, reserve = self._segments(segment), self._reserve(segment)
         spare = budget - lanes * self._working(segment)
-        room = spare - CHOICES.block * reserve - CHOICES.slots * self.sizes.checkpoint
+        room = spare - lanes * (CHOICES.block * reserve + CHOICES.slots * self.sizes.checkpoint)
         # Within a choice the cost is linear in the kept reserves, so one of the ends is best.
         most_kept = self._most_kept(segments, reserve, room)
         keeping = self._cheapest(segments, reserve, room, most_kept)
@@ -116,7 +116,7 @@ class Planner:
         xp, lengths = self.xp, self._lengths
         spare = budget - lanes * self._working(lengths)
         usable = lengths <= self._efficient_segment()
-        checkpointed = usable & (self._reserve(lengths) + self._logarithmic() <= spare)
+        checkpointed = usable & (lanes * (self._reserve(lengths) + self._logarithmic()) <= spare)
         whole = usable & (self._segments(lengths) * self._reserve(lengths) <= spare)
         longest = xp.max(xp.where(checkpointed, lengths, 1.0))
         longest_whole = xp.max(xp.where(whole, lengths, 0.0))

@@ -1,12 +1,14 @@
 """Keras layers that recompute their activations in the backward pass."""
 
-import importlib
-from typing import Any
+from tf_memsave.layers._recompute import Recompute
+from tf_memsave.layers._recurrent import (
+    GRU,
+    LSTM,
+    RNN,
+    ConvLSTM1D,
+    ConvLSTM2D,
+    ConvLSTM3D,
+    SimpleRNN,
+)
 
-
-def __getattr__(name: str) -> Any:
-    if name == "Recompute":
-        return importlib.import_module(f"{__name__}._recompute").Recompute
-    if name[0].isupper():
-        return getattr(importlib.import_module(f"{__name__}._recurrent"), name)
-    raise AttributeError(name)
+__all__ = ["GRU", "LSTM", "RNN", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "Recompute", "SimpleRNN"]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_memsave._loops.kernel import Tensors
 from tf_memsave._loops.options import LoopOptions
-from tf_memsave._loops.shapes import dimensions
+from tf_memsave._loops.shapes import common_length, dimensions
 from tf_memsave._loops.timeline import Order
 
 
@@ -31,10 +31,17 @@ class RecurrentCall:
         self.name = f'{type(layer).__name__} "{layer.name}"'
         self.order = Order(axis=1, reads_backwards=bool(layer.go_backwards))
         self.sequences = tf.convert_to_tensor(sequences)
-        self.steps = dimensions(self.sequences)[1]
         self._structure = initial_state if keras.tree.is_nested(initial_state) else [initial_state]
         self.state = [self._for_batch(x) for x in keras.tree.flatten(self._structure)]
         self.mask = self._checked_mask(keras.tree.flatten(mask)[0])
+        self.steps = dimensions(self.sequences)[1]
+        if self.mask is not None and layer.unroll:
+            self.mask = tf.ensure_shape(self.mask, [None, self.steps], name="mask")
+        elif self.mask is not None:
+            lengths = {"sequences": self.steps, "mask": dimensions(self.mask)[1]}
+            self.steps = common_length(
+                lengths, f"Give {self.name} a mask as long as its sequences."
+            )
 
     def nested(self, state: Tensors) -> Any:
         return keras.tree.pack_sequence_as(self._structure, state)

@@ -49,6 +49,28 @@ class _Checkpointed(keras.layers.RNN):
     def swap_memory(self) -> bool:
         return self._options.swap_memory
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Before Keras builds weights for a shape that cannot work.
+        self._check_sequences(args[0] if args else kwargs.get("sequences"))
+        return super().__call__(*args, **kwargs)
+
+    def _check_sequences(self, sequences: Any) -> None:
+        shape = tf.TensorShape(getattr(sequences, "shape", None))
+        if shape.rank is None:
+            return
+        name = f'{type(self).__name__} "{self.name}"'
+        rank = getattr(keras.tree.flatten(self.input_spec)[0], "ndim", None)
+        if shape.rank < 3 or (rank and shape.rank != rank):
+            axes = "features" if (rank or 3) == 3 else f"and {rank - 2} axes of space and channels"
+            raise ValueError(
+                f"{name} got sequences of the shape {shape}. Reshape them to (batch, steps, {axes})."
+            )
+        if self.unroll and shape[1] is None and tf.is_tensor(sequences):
+            raise ValueError(
+                f"{name} has unroll=True, but got sequences of the shape {shape}, whose length is "
+                "unknown. Give them a fixed length, or set unroll=False."
+            )
+
     def inner_loop(
         self, sequences: tf.Tensor, initial_state: Any, mask: Any, training: Any = False
     ) -> Any:
