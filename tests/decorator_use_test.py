@@ -231,6 +231,16 @@ class MessagesTest(parameterized.TestCase):
         for message in about_loops:
             self.assertRegex(message, r'"simulation" holds about 1\.6MiB.*tf_memsave.while_loop')
 
+    def test_a_loop_that_piles_nothing_up_is_not_named(self):
+        model = mlp()
+
+        def step(x, count):
+            [_, x] = tf.while_loop(lambda i, x: i < count, lambda i, x: (i + 1, x / 2), (0, x))
+            return gradient_step(model)(x)
+
+        report = ms.inspect(step, (tf.TensorSpec([65536, 8]), tf.constant(3)))
+        self.assertEmpty(report.unhandled)
+
 
 class HooksTest(absltest.TestCase):
     def test_are_gone_after_a_trace_and_after_an_exception(self):

@@ -114,6 +114,9 @@ def _opaque_parts(
         if engine_loops.scope_of(node.op, recording.footprints):
             continue
         loop = loops.get(node.op)
+        if loop is not None:  # Only its lists grow with the iterations; a plain result does not.
+            lists = (node.outputs[index] for index in loop.list_bytes)
+            held = sum(value.size for value in lists if value in read_backward)
         if loop is not None and (held >= much or loop.iterations is None):
             amount = format_size(held)
             if loop.iterations is None:
