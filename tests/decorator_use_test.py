@@ -17,7 +17,7 @@ from tests.steps import (
     normal,
     recomputed_ops,
 )
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._loops import footprint
 
 X = (256, 8)

@@ -3,7 +3,7 @@
 import tensorflow as tf
 from absl.testing import absltest
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 
 
 def traced(fn, **options):
@@ -29,7 +29,7 @@ class InternalsTest(absltest.TestCase):
     def test_body_of_and_with_autograph(self):
         body = _internals.body_of(tf.function(absolute))
         self.assertEqual(int(traced(lambda: body(tf.constant(-2)))()), 2)
-        hidden = _internals.hidden_from_autograph(lambda x: _internals.with_autograph(absolute)(x))
+        hidden = _internals.skip_autograph(lambda x: _internals.with_autograph(absolute)(x))
         self.assertEqual(int(tf.function(hidden)(tf.constant(-2))), 2)
 
     def test_func_graph_module(self):

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import absltest
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay.barrier import barrier
 
 
@@ -46,7 +46,7 @@ class InternalsTest(absltest.TestCase):
             self.assertFalse(_internals.is_variable(target))
             _internals.copy_handle_data(source, target)
             self.assertTrue(_internals.is_variable(target))
-            self.assertEqual(_internals.variable_spec(target), tf.TensorSpec([2]))
+            self.assertEqual(_internals.variable_specs(target)[0], tf.TensorSpec([2]))
 
     def test_variable_accessed(self):
         variable = tf.Variable(1.0)

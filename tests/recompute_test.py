@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 import tf_memsave as ms
 from benchmarks.recompute_cases import MODES, SAME, compare, observe
 from benchmarks.recompute_examples import dense, seeded, stack, total, training, weight
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import gradients
 
 X = np.linspace(-1.0, 2.0, 12, dtype="float32").reshape(4, 3)

@@ -52,8 +52,11 @@ def make_layer(library, kind, dtype="float64", **options):
     layers, common = keras.layers, {"dtype": dtype, "seed": 1, **drops}
     cell = {
         "stack": lambda: layers.StackedRNNCells(
-            [layers.LSTMCell(5, **common), layers.GRUCell(3, **common)]
-            + [layers.SimpleRNNCell(UNITS, **common)],
+            [
+                layers.LSTMCell(5, **common),
+                layers.GRUCell(3, **common),
+                layers.SimpleRNNCell(UNITS, **common),
+            ],
             dtype=dtype,
         ),
         "mixed stack": lambda: layers.StackedRNNCells(
@@ -99,14 +102,12 @@ def in_mode(mode, fn, *example):
     """`fn` in eager mode, a graph, a graph with unknown batch and length, or under XLA."""
     if mode == "eager":
         return fn
-    signature = None
-    if "dynamic" in mode:
-        signature = tf.nest.map_structure(
-            lambda x: tf.TensorSpec(
-                [None] * min(2, x.shape.rank - 1) + x.shape[min(2, x.shape.rank - 1) :], x.dtype
-            ),
-            list(example),
-        )
+
+    def relaxed(x):
+        unknown = min(2, x.shape.rank - 1) if x is example[0] else 1
+        return tf.TensorSpec([None] * unknown + list(x.shape[unknown:]), x.dtype)
+
+    signature = tf.nest.map_structure(relaxed, list(example)) if "dynamic" in mode else None
     return tf.function(fn, input_signature=signature, jit_compile="xla" in mode, autograph=False)
 
 
@@ -137,9 +138,18 @@ def assert_same(actual, expected, tolerance=1e-9):
 
 
 def compare(
-    kind, mode="graph", steps=7, masked=False, with_state=False, training=False, calls=1, **options
+    kind,
+    mode="graph",
+    steps=7,
+    masked=False,
+    with_state=False,
+    training=False,
+    calls=1,
+    stock_mode="eager",
+    tolerance=1e-9,
+    **options,
 ):
-    """Ours in `mode` against stock's eager loop, over `calls` calls."""
+    """Ours in `mode` against stock in `stock_mode`, over `calls` calls."""
     options.setdefault("return_state", True)
     if "memory_budget" not in options:
         options.setdefault("segment_length", 4)
@@ -147,7 +157,7 @@ def compare(
     if options.get("go_backwards") and options.get("zero_output_for_mask"):
         options["unroll"] = False  # Keras' unrolled loop is wrong here.
     stock = make_layer(keras.layers, kind, **options)
-    x = make_input(kind, steps)
+    x = make_input(kind, steps, stock.variable_dtype)
     share_weights(stock, ours, x.shape)
     state = ()
     if with_state:
@@ -155,7 +165,10 @@ def compare(
             lambda s: s + tf.random.stateless_uniform(s.shape, [1, 2], dtype=s.dtype),
             stock.get_initial_state(BATCH),
         )
-    call_options = {"mask": make_mask(steps) if masked else None, "training": training}
-    expected = results_and_gradients(stock, "eager", x, state, calls, **call_options)
-    assert_same(results_and_gradients(ours, mode, x, state, calls, **call_options), expected)
-    assert_same(ours.variables, stock.variables)
+    mask = make_mask(steps) if masked is True else None if masked is False else masked
+    call_options = {"mask": mask, "training": training}
+    expected = results_and_gradients(stock, stock_mode, x, state, calls, **call_options)
+    assert_same(
+        results_and_gradients(ours, mode, x, state, calls, **call_options), expected, tolerance
+    )
+    assert_same(ours.variables, stock.variables, tolerance)

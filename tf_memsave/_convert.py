@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._decorator import checkpointed, warn_of_eager_run
 from tf_memsave._graph.options import StepOptions
 from tf_memsave._schedule.budget import BudgetLike
@@ -58,7 +58,7 @@ def _converted_step(
 ) -> Callable[..., Any]:
     checkpointed_step = checkpointed(plain_step, options)
 
-    @_internals.hidden_from_autograph
+    @_internals.skip_autograph
     @functools.wraps(plain_step, updated=())
     def train_step(*args: Any, **kwargs: Any) -> Any:
         if model.run_eagerly and not tf.inside_function():

@@ -8,8 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave import _hooks
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _hooks, _internals
 from tf_memsave._graph import tracing
 from tf_memsave._graph.options import StepOptions
 from tf_memsave._schedule.budget import BudgetLike
@@ -75,7 +74,7 @@ def checkpointed(step: Callable[..., Any], options: StepOptions) -> Callable[...
     is_method = next(iter(inspect.signature(step).parameters), None) == "self"
     largest_seen: dict[tuple[int, int], tuple[int, ...]] = {}
 
-    @_internals.hidden_from_autograph
+    @_internals.skip_autograph
     @functools.wraps(step, updated=())
     def checkpointed_step(*args: Any, **kwargs: Any) -> Any:
         if tf.inside_function():

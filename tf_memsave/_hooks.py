@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph import tracing
 from tf_memsave._loops import footprint
 from tf_memsave._loops.options import LoopOptions
@@ -57,7 +57,7 @@ def installed() -> Iterator[None]:
 def _patch(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     original = vars(owner)[name]
 
-    @_internals.hidden_from_autograph
+    @_internals.skip_autograph
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         trace = tracing.current()

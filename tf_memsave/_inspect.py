@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave import _hooks
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _hooks, _internals
 from tf_memsave._graph import tracing
 from tf_memsave._graph.options import StepOptions
 from tf_memsave._graph.outcome import Outcome
@@ -148,7 +147,7 @@ class _Inspection:
         if key in self._traces:
             return self._traces[key]
 
-        @_internals.hidden_from_autograph
+        @_internals.skip_autograph
         def observed(args: Any, kwargs: Any) -> Any:
             trace = tracing.Trace(self._name, self._options, rewrites=False)
             trace.routes_layers = routes_layers

@@ -1,34 +1,197 @@
 """Every private TensorFlow or Keras symbol that the package uses."""
 
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from keras.src.backend.common import stateless_scope as keras_stateless_scope
+from keras.src.backend.common import symbolic_scope
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python.eager import context, record
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import backprop, context, execute, forwardprop_util, record
+from tensorflow.python.eager.polymorphic_function import polymorphic_function, tracing_compilation
+from tensorflow.python.framework import (
+    auto_control_deps,
+    func_graph,
+    op_def_registry,
+    ops,
+    random_seed,
+)
+from tensorflow.python.ops import (
+    cond_v2,
+    control_flow_util,
+    handle_data_util,
+    resource_variable_ops,
+    while_v2,
+)
+from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save_context
-from tensorflow.python.util import nest
+from tensorflow.python.util import _pywrap_util_port, nest
 
 try:
     from keras.src.backend.common.autocast_scope import AutocastScope as AutocastScope
 except ImportError:  # Where older Keras has it.
     from keras.src.backend.common.variables import AutocastScope as AutocastScope
 
+
+register_vectorized = pfor.RegisterPFor
+optimization_barrier = gen_xla_ops.xla_optimization_barrier
+
+FuncGraph = func_graph.FuncGraph
+copy_handle_data = handle_data_util.copy_handle_data
+variable_accessed = resource_variable_ops.variable_accessed
+op_def_of = op_def_registry.get
+DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
+
+gradient_function_of = ops.get_gradient_function
+run_gradient_function = backprop._gradient_function
+record_gradient = backprop.record_gradient
+record_operation = record.record_operation
+stop_recording = record.stop_recording
+is_any_tape_active = record.could_possibly_record
+is_watched = record.should_record_backprop
+
+eager_context = context.context
+slow_path = execute
+# Unlike `do_not_convert`, this leaves AutoGraph switched on for what the function calls.
+skip_autograph = autograph.autograph_artifact
+
+stateless_scope = keras_stateless_scope.get_stateless_scope
+in_symbolic_scope = symbolic_scope.in_symbolic_scope
+
+Function = polymorphic_function.Function
+# Every function, branch and loop body is traced by `func_graph.func_graph_from_py_func`.
+func_graph_module = func_graph
+must_run = auto_control_deps.op_is_stateful
+is_compiled_by_xla = control_flow_util.GraphOrParentsInXlaContext
+uses_onednn = _pywrap_util_port.IsMklEnabled
+
 dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
 in_save_context = save_context.in_save_context
-should_record_backprop = record.should_record_backprop
-could_possibly_record = record.could_possibly_record
-stop_recording = record.stop_recording
+
+
+def gradient_override(op: tf.Operation) -> Callable[..., Any] | None:
+    return op._gradient_function
+
+
+def override_gradient(op: tf.Operation, function: Callable[..., Any]) -> None:
+    op._gradient_function = function
+
+
+def eager_id(tensor: tf.Tensor) -> int:
+    """Unlike `id`, never given to a later tensor."""
+    return tensor._id
+
+
+def erase_from_tapes(tensor: tf.Tensor) -> None:
+    """Has the active tapes drop the op that made an eager tensor which no op has used yet."""
+    pywrap_tfe.TFE_Py_TapeSetDeleteTrace(tensor._id)
+
+
+def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    return bool(forwardprop_util.pack_tangents(tensors).tangents)
+
+
+def run_eagerly(
+    op_type: str, output_count: int, inputs: Sequence[tf.Tensor], attrs: tuple[Any, ...]
+) -> list[tf.Tensor]:
+    return execute.quick_execute(op_type, output_count, inputs, attrs, context.context())
+
+
+def library_function(graph: tf.Graph, name: str) -> Any:
+    """The function of this name, which for a loaded branch or loop is in an enclosing graph."""
+    return graph._get_function(name) or library_function(graph.outer_graph, name)
+
+
+def add_library_function(graph: tf.Graph, function: Any) -> None:
+    graph._add_function_recursive(function)
+
+
+def branch_graphs(op: tf.Operation) -> list[tf.Graph]:
+    return list(cond_v2.get_func_graphs(op))
+
+
+def loop_graphs(op: tf.Operation) -> list[tf.Graph]:
+    return [while_v2._get_graph(op, part, f"_{part}_graph") for part in ("cond", "body")]
+
+
+def with_autograph(fn: Callable[..., Any], always: bool = False) -> Callable[..., Any]:
+    """`fn`, converted when called: `always`, or unless the caller has switched AutoGraph off."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.tf_convert(fn, enabled if always else ag_ctx.control_status_ctx())
+
+
+def function_options(function: Any) -> dict[str, Any]:
+    """The arguments that a `tf.function` was made with."""
+    names = ("autograph", "jit_compile", "reduce_retracing")
+    return {name: getattr(function, f"_{name}") for name in names}
+
+
+def is_variable(handle: tf.Tensor) -> bool:
+    return len(variable_specs(handle)) == 1
+
+
+def body_of(function: Any) -> Callable[..., Any]:
+    """The Python body of a `tf.function`, under that function's own AutoGraph setting."""
+    status = ag_ctx.Status.ENABLED if function._autograph else ag_ctx.Status.DISABLED
+    return autograph.tf_convert(function.python_function, ag_ctx.ControlStatusCtx(status))
+
+
+def with_body(function: Any, body: Callable[..., Any]) -> Any:
+    """A `tf.function` with the options of `function` and no traces yet."""
+    return function._clone(body)
+
+
+def asks_for_xla(function: Any) -> bool:
+    return bool(function._jit_compile)
+
+
+def function_attributes(function: Any) -> dict[str, Any]:
+    return function._attributes or {}
+
+
+@contextlib.contextmanager
+def own_op_seeds(graph: tf.Graph) -> Iterator[None]:
+    """Numbers unseeded random ops from zero, as the graph of a `tf.function` does."""
+    counters = random_seed._graph_to_seed_dict
+    outer = counters.pop(graph, 0)
+    try:
+        yield
+    finally:
+        counters[graph] = outer
+
+
+def create_op(graph: tf.Graph, like: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> Any:
+    """An op of the type and attributes of `like`. An `AddN` may get another number of inputs."""
+    attrs = {key: value for key, value in like.node_def.attr.items() if key != "_output_shapes"}
+    if like.type == "AddN":
+        attrs["N"] = tf.compat.v1.AttrValue(i=len(inputs))
+    dtypes = [output.dtype for output in like.outputs]
+    return tf.Graph._create_op_internal(graph, like.type, inputs, dtypes, name=name, attrs=attrs)
+
+
+def update_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    op._update_input(index, tensor)
+
+
+def add_control_inputs(op: tf.Operation, others: Iterable[tf.Operation]) -> None:
+    op._add_control_inputs(list(others))
+
+
+def variable_specs(handle: tf.Tensor) -> list[tf.TensorSpec]:
+    contents = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return [tf.TensorSpec(tf.TensorShape(part.shape), part.dtype) for part in contents]
 
 
 def in_xla_context() -> bool:
-    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
-        tf.compat.v1.get_default_graph()
-    )
+    return not tf.executing_eagerly() and is_compiled_by_xla(tf.compat.v1.get_default_graph())
 
 
 def eager_device() -> str:
-    return context.context().device_name
+    return eager_context().device_name
 
 
 def takes_training(layer: Any) -> bool:
@@ -41,3 +204,12 @@ def with_paths(structure: Any) -> list[tuple[tuple[Any, ...], Any]]:
 
 def reset_dropout_masks(layer: Any) -> None:
     layer._maybe_reset_dropout_masks(layer.cell)
+
+
+def get_keras_mask(tensor: Any) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def seconds_spent_tracing() -> float:
+    """The time that all `tf.function`s of this process have taken to build their graphs."""
+    return tracing_compilation._graph_building_time_counter.get_cell().value() / 1e6

@@ -9,8 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_memsave import _internals_jobs as _internals
-from tf_memsave import _trend
+from tf_memsave import _internals, _trend
 from tf_memsave._measuring import host, meters
 from tf_memsave._schedule.budget import format_size, parse_budget
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_memsave import _internals_jobs as _internals
+from tf_memsave import _internals
 from tf_memsave._cross_entropy import chunks, factors, targets
 
 __all__ = ["LinearCrossEntropy", "linear_cross_entropy"]

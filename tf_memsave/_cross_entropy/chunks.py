@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_memsave import _internals_jobs as _internals
+from tf_memsave import _internals
 
 _LOGITS_PER_CHUNK = 2**21
 
@@ -43,7 +43,7 @@ def weighted_sum(
         return tf.reduce_sum(losses * weights), backward
 
     # A graph prunes the gradients if nothing asks for them. Eager code has to look for a tape.
-    if tf.executing_eagerly() and not _internals.could_possibly_record():
+    if tf.executing_eagerly() and not _internals.is_any_tape_active():
         return tf.reduce_sum(_sweep(projection, labels, None, chunk_size)[0] * weights)
     return total(weights, *projection)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph import engine_loops, op_traits, plain_loops, scratch
 from tf_memsave._graph.planning.program import Kind, Node, Program, Value
 from tf_memsave._graph.recording import Recording

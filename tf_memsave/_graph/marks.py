@@ -5,13 +5,13 @@ from typing import TypeVar
 import keras
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph import tracing
 
 T = TypeVar("T")
 
 
-@_internals.hidden_from_autograph
+@_internals.skip_autograph
 def mark(tensor: T, name: str | None = None) -> T:
     """Marks a tensor, or a nest of them, as a checkpoint, and returns it unchanged.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph import engine_loops, op_traits
 from tf_memsave._graph.capture import Capture, capture
 from tf_memsave._graph.options import StepOptions

@@ -5,7 +5,7 @@ import math
 
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph import op_traits
 from tf_memsave._graph.planning.program import Kind
 from tf_memsave._graph.shapes import NOMINAL_LENGTH, Shapes

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph.planning.planner import Plan
 from tf_memsave._graph.planning.program import Kind, Node, Origin, Value
 from tf_memsave._replay.barrier import barrier

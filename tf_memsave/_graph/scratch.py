@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph.op_traits import ShapeOf
 
 # The plain CPU kernel unfolds as many images at a time as it expects to fit the cache.

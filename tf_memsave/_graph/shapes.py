@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph import op_traits
 
 # Stands for a dimension that nothing tells. Plans depend on it little, bytes do.

@@ -66,7 +66,7 @@ def _is_unaltered(cell: Any) -> bool:
 
 
 def _masks(cell: Any, training: bool) -> tuple[Tensors, Tensors]:
-    """The input and recurrent masks that the layer has drawn for this call, if the cell uses them."""
+    """The input and recurrent masks drawn for this call, if the cell uses them."""
     if not training:
         return [], []
     # The layer has cached both on the cell, so neither call needs its argument.

@@ -9,27 +9,31 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-_SHAPE = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_SHAPE = _names("Rank Shape ShapeN Size")
 # These may take any value, integers included.
-_ELEMENTWISE = frozenset(
-    """Abs Add AddN AddV2 Asinh Atan Atan2 Cast Ceil Cos Cosh DivNoNan Elu EluGrad Equal Erf Erfc Exp
+_ELEMENTWISE = _names("""
+    Abs Add AddN AddV2 Asinh Atan Atan2 Cast Ceil Cos Cosh DivNoNan Elu EluGrad Equal Erf Erfc Exp
     Expm1 Floor Greater GreaterEqual Identity IdentityN Inv IsFinite IsInf IsNan LeakyRelu
     LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
     MulNoNan Neg NotEqual OnesLike RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad
     Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus
     SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference StopGradient Sub Tan
-    Tanh TanhGrad Xdivy Xlog1py Xlogy ZerosLike""".split()
-)
+    Tanh TanhGrad Xdivy Xlog1py Xlogy ZerosLike
+""")
 # These are safe while their integer operands are known when XLA compiles.
-_STRUCTURAL = frozenset(
-    """All Any BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAdd BiasAddGrad BroadcastArgs
+_STRUCTURAL = _names("""
+    All Any BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAdd BiasAddGrad BroadcastArgs
     BroadcastGradientArgs BroadcastTo ConcatOffset ConcatV2 Const Cumsum DynamicStitch Einsum
     EnsureShape ExpandDims Fill FloorDiv FloorMod GatherV2 InvertPermutation LogSoftmax MatMul
-   
-    MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 Max Mean Min NoOp Pack Pad Placeholder Pow Prod Range
-    Reshape ReverseV2 Roll Slice Softmax Split SplitV Squeeze StridedSlice StridedSliceGrad Sum Tile
-    Transpose Unpack""".split()
-)
+    MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 Max Mean Min NoOp Pack Pad
+    Placeholder Pow Prod Range Reshape ReverseV2 Roll Slice Softmax Split SplitV Squeeze
+    StridedSlice StridedSliceGrad Sum Tile Transpose Unpack
+""")
 _DTYPES = frozenset({tf.bool, tf.int32, tf.int64, tf.float16, tf.bfloat16, tf.float32, tf.float64})
 
 

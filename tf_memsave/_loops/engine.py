@@ -40,7 +40,7 @@ def run_loop(
                 longest = min(longest, _LONGEST_UNROLLED_SEGMENT)
             planner = make_planner(steps, layout.sizes, longest, loop.control.swap is not None)
             plan = _plan(loop, planner, options, _subject(loop, inputs, steps, name))
-        if tf.executing_eagerly() and not _internals.could_possibly_record():
+        if tf.executing_eagerly() and not _internals.is_any_tape_active():
             plan = _without_backward(plan)
         with _internals.stop_recording():
             shapes = layout.output_shapes

@@ -120,7 +120,7 @@ def _twice_differentiable(
 ) -> Gradients:
     """Gives the `gradients` a gradient of their own: autodiff of the plain loop."""
     sources = [*tf.nest.flatten(inputs), *d_results]
-    if _internals.should_record_backprop([x for x in sources if x is not None]):
+    if _internals.is_watched([x for x in sources if x is not None]):
         # The plain loop lists its slices in another order, so only their sum is comparable.
         gradients = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
     sparse = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}

@@ -25,7 +25,7 @@ class ProgramKernel(Kernel):
     def __init__(self, program: PureProgram, carry_count: int) -> None:
         self.program, self._carries = program, carry_count
         self.output_specs = program.output_specs[carry_count:]
-        # For each argument, then each captured tensor: the error of an op with no gradient after it.
+        # For each argument, then each captured tensor: why it can have no gradient, if so.
         self._obstacles: list[LookupError | None] = []
         self._rule = self._differentiate()
         self._examine()
@@ -138,7 +138,7 @@ class ProgramKernel(Kernel):
         return found._replace(xs=_as_segment(found.xs))
 
     def _differentiate(self) -> Rule:
-        """For all inputs that can have a gradient, since a trace cannot tell which will be asked."""
+        """For all inputs that can have a gradient: a trace cannot tell which will be asked."""
         args = len(self.program.arg_specs)
         count = args + len(self.program.captured_specs)
 

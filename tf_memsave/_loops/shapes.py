@@ -73,7 +73,7 @@ def common_length(lengths: dict[str, Index], remedy: str) -> Index:
 
 
 def after_check(check: tf.Tensor | tf.Operation, value: Number) -> tf.Tensor:
-    """`value`, once an assertion has passed, or once XLA has compiled a tensor that it may refuse."""
+    """`value`, once an assertion has passed, or XLA has compiled a tensor that it may refuse."""
     if not _internals.in_xla_context():
         with tf.control_dependencies([check]):
             return tf.identity(value)

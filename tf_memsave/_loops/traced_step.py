@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave import _internals, _internals_replay
+from tf_memsave import _internals
 from tf_memsave._loops.compiled_kernel import CompiledKernel
 from tf_memsave._loops.engine import make_loop, run_loop
 from tf_memsave._loops.kernel import Index, Inputs, Kernel, Tensors
@@ -77,7 +77,7 @@ class TracedStep:
 
 def converted(fn: Callable[..., Any]) -> Callable[..., Any]:
     """The user's `fn` under AutoGraph, which leaves our own code around it alone."""
-    return _internals_replay.with_autograph(fn)
+    return _internals.with_autograph(fn)
 
 
 def step_specs(xs: Tensors, order: Order) -> list[tf.TensorSpec]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 
 
 def barrier(tensors: Sequence[tf.Tensor], is_compiled: bool = False) -> list[tf.Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import operations
 from tf_memsave._replay.gradients import Gradient, as_list
 from tf_memsave._replay.hooks import Hook

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import operations, randomness, variables
 from tf_memsave._replay.gradients import Gradient, as_list
 

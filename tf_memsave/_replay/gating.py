@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import operations
 from tf_memsave._replay.barrier import barrier
 from tf_memsave._replay.emitter import bind

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import operations
 from tf_memsave._replay.emitter import bind
 from tf_memsave._replay.graph_steps import CompoundStep, GraphStep

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import gating, operations
 from tf_memsave._replay.emitter import Emitter, Slot
 from tf_memsave._replay.gradients import Gradient, as_list, is_differentiable
@@ -146,7 +146,9 @@ def _tape_gradient(entry: Any, *gradients: Gradient) -> Sequence[Gradient]:
 
 
 def _read(handle: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=_internals.variable_spec(handle).dtype)
+    return tf.raw_ops.ReadVariableOp(
+        resource=handle, dtype=_internals.variable_specs(handle)[0].dtype
+    )
 
 
 def _carries_gradient(tensor: tf.Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay.hooks import Hook
 
 Added = list[tuple[keras.Layer, tf.Tensor]]

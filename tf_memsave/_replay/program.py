@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import keras_effects, operations, randomness, variables
 from tf_memsave._replay.emitter import SEED, Emitter, Slot, bind
 from tf_memsave._replay.gradients import is_differentiable
@@ -91,7 +91,7 @@ class Program:
                 types = {op.type for op in uses[slot]}
                 variable = _Variable(
                     source,
-                    _internals.variable_spec(placeholder),
+                    _internals.variable_specs(placeholder)[0],
                     owners.get(id(source)),
                     is_written=not types.isdisjoint(variables.WRITES),
                     is_gathered=not types.isdisjoint(variables.SPARSE_READS),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 
 SEED_SPEC = tf.TensorSpec([2], tf.int32)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay.eager_recording import EagerRecording
 from tf_memsave._replay.graph_recording import GraphRecording
 from tf_memsave._replay.recording import Recording

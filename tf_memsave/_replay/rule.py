@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_memsave import _internals_replay as _internals
+from tf_memsave import _internals
 from tf_memsave._replay import operations
 from tf_memsave._replay.emitter import Emitter, bind
 from tf_memsave._replay.gradients import Gradient, is_differentiable

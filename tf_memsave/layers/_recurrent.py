@@ -63,7 +63,8 @@ class _Checkpointed(keras.layers.RNN):
         if shape.rank < 3 or (rank and shape.rank != rank):
             axes = "features" if (rank or 3) == 3 else f"and {rank - 2} axes of space and channels"
             raise ValueError(
-                f"{name} got sequences of the shape {shape}. Reshape them to (batch, steps, {axes})."
+                f"{name} got sequences of the shape {shape}. "
+                f"Reshape them to (batch, steps, {axes})."
             )
         if self.unroll and shape[1] is None and tf.is_tensor(sequences):
             raise ValueError(

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave import _internals_graph as _internals
+from tf_memsave import _internals
 from tf_memsave._graph.outcome import Outcome
 from tf_memsave._graph.planning.memory import Buffer, Usage
 from tf_memsave._graph.planning.planner import Plan, Planner, Strategy

@@ -1,0 +1,67 @@
+"""Names the private symbol that has moved, when one does."""
+
+import tempfile
+
+import keras
+import tensorflow as tf
+from absl.testing import absltest
+
+from tf_memsave import _internals
+
+
+class InternalsTest(absltest.TestCase):
+    def test_seconds_spent_tracing(self):
+        function = tf.function(tf.square)
+        at_start = _internals.seconds_spent_tracing()
+        function(tf.ones([]))
+        after_trace = _internals.seconds_spent_tracing()
+        function(tf.zeros([]))
+        self.assertGreater(after_trace, at_start)
+        self.assertEqual(_internals.seconds_spent_tracing(), after_trace)
+
+    def test_get_keras_mask(self):
+        embedded = keras.layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
+        self.assertEqual(_internals.get_keras_mask(embedded).numpy().tolist(), [[True, False]])
+        self.assertIsNone(_internals.get_keras_mask(tf.zeros([1])))
+
+    def test_dynamic_update_slice(self):
+        update = tf.function(_internals.dynamic_update_slice, jit_compile=True)
+        self.assertEqual(
+            update(tf.zeros([3]), tf.ones([1]), tf.constant([1])).numpy().tolist(), [0, 1, 0]
+        )
+
+    def test_in_save_context(self):
+        module = tf.Module()
+        module.ask = tf.function(lambda: tf.constant(_internals.in_save_context()), [])
+        self.assertFalse(module.ask())
+        with tempfile.TemporaryDirectory() as folder:
+            tf.saved_model.save(module, folder)
+            self.assertTrue(tf.saved_model.load(folder).ask())
+
+    def test_autocast_scope(self):
+        weight = keras.Variable(1.0)
+        with _internals.AutocastScope("float16"):
+            self.assertEqual(weight.value.dtype, tf.float16)
+            with _internals.AutocastScope(None):
+                self.assertEqual(weight.value.dtype, tf.float32)
+
+    def test_eager_device(self):
+        with tf.device("/CPU:0"):
+            self.assertEndsWith(_internals.eager_device(), "CPU:0")
+
+    def test_takes_training(self):
+        self.assertTrue(_internals.takes_training(keras.layers.GRUCell(1)))
+        self.assertFalse(_internals.takes_training(keras.layers.Flatten()))
+
+    def test_with_paths(self):
+        self.assertEqual(_internals.with_paths({"a": [7]}), [(("a", 0), 7)])
+
+    def test_reset_dropout_masks(self):
+        layer = keras.layers.SimpleRNN(1, dropout=0.5)
+        layer.cell.get_dropout_mask(tf.ones([1, 1]))
+        _internals.reset_dropout_masks(layer)
+        self.assertEqual(layer.cell.get_dropout_mask(tf.ones([2, 1])).shape, (2, 1))
+
+
+if __name__ == "__main__":
+    absltest.main()
