@@ -45,6 +45,16 @@ class InternalsTest(absltest.TestCase):
             with _internals.AutocastScope(None):
                 self.assertEqual(weight.value.dtype, tf.float32)
 
+    def test_resume_recording(self):
+        x = tf.Variable(3.0)
+        with _internals.stop_recording():
+            with _internals.resume_recording(), tf.GradientTape() as resumed:
+                square = x * x
+            with tf.GradientTape() as stopped:
+                cube = x * x * x
+        self.assertEqual(resumed.gradient(square, x), 6)
+        self.assertIsNone(stopped.gradient(cube, x))
+
     def test_eager_device(self):
         with tf.device("/CPU:0"):
             self.assertEndsWith(_internals.eager_device(), "CPU:0")

@@ -169,6 +169,20 @@ class ScanTest(parameterized.TestCase):
         self.assertIsInstance(actual[1], tf.IndexedSlices)
         assert_same(actual, run(python_scan))
 
+    @parameterized.parameters("eager", "graph")
+    def test_a_custom_gradient_with_a_tape_in_a_branch(self, mode):
+        xs, always = values(5, 3), tf.Variable(True)
+
+        def run(scan):
+            def step(h, x):
+                h = tf.recompute_grad(tf.sin)(h * self.weight + x)
+                return h, h * h
+
+            last = lambda: scan(step, values(3), xs, segment_length=2)[0]
+            return with_gradients(lambda: tf.cond(always, last, lambda: xs[0]), self.weight)
+
+        assert_same(in_mode(mode, lambda: run(ms.scan))(), run(python_scan))
+
     def test_python_values_are_read_at_every_call(self):
         for factor in (2.0, 3.0):
             last, _ = ms.scan(lambda h, _, factor=factor: (h * factor, None), 1.0, length=2)

@@ -74,7 +74,8 @@ class FilesTest(parameterized.TestCase):
         model.export(path := self.path("served"), verbose=False)
         code = (
             "import sys; sys.modules['tf_memsave'] = None; import tensorflow as tf\n"
-            f"print(*tf.saved_model.load({path!r}).serve({x.numpy().tolist()}).numpy())"
+            f"model = tf.saved_model.load({path!r})\n"
+            f"print(*model.serve(tf.constant({x.numpy().tolist()})).numpy())"
         )
         served = np.array(memory_probe.run_python("-c", code).split()[-3:], "float32")
         assert_same(served, 4 * tf.reduce_sum(model_of(keras.layers, "LSTM")[0](x), 1), 1e-5)

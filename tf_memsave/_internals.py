@@ -91,6 +91,18 @@ def erase_from_tapes(tensor: tf.Tensor) -> None:
     pywrap_tfe.TFE_Py_TapeSetDeleteTrace(tensor._id)
 
 
+@contextlib.contextmanager
+def resume_recording() -> Iterator[None]:
+    """Undoes an enclosing `stop_recording`, under which even a new tape would record nothing."""
+    was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        if was_stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
     return bool(forwardprop_util.pack_tangents(tensors).tangents)
 

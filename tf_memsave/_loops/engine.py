@@ -33,6 +33,7 @@ def run_loop(
 ) -> tuple[Tensors, Tensors]:
     """Returns the last state and the output sequences. Errors call the loop by `name`."""
     with tf.name_scope("memsave_loop"):
+        inputs = in_this_graph(inputs)
         with _internals.stop_recording():
             layout = loop.kernel.layout(inputs._replace(xs=first_slices(loop.order, inputs.xs)))
             longest = loop.kernel.longest_segment
@@ -55,6 +56,11 @@ def run_loop(
             output.set_shape([known(n) for n in loop.order.with_time(shape, steps)])
         footprint.report(_footprint(name, planner, plan))
         return differentiable(loop, plan, inputs, state, outputs, saved)
+
+
+def in_this_graph(inputs: Inputs) -> Inputs:
+    """The gradient of an enclosing `tf.cond` or loop cannot refer to an eager tensor."""
+    return inputs if tf.executing_eagerly() else tf.nest.map_structure(tf.identity, inputs)
 
 
 def _plan(loop: Loop, planner: Planner, options: LoopOptions, subject: str) -> Plan:

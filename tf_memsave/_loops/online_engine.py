@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_memsave import _internals
 from tf_memsave._loops.control import wait_for
-from tf_memsave._loops.engine import make_loop
+from tf_memsave._loops.engine import in_this_graph, make_loop
 from tf_memsave._loops.gradient import differentiable
 from tf_memsave._loops.kernel import Index, Inputs, Layout, Tensors
 from tf_memsave._loops.launch import launch, shares_traces
@@ -28,6 +28,7 @@ def run_online(
     """Returns the last state, the outputs of each step, and the number of steps."""
     loop, budget = make_loop(kernel, Order(), options), options.budget
     with tf.name_scope("memsave_loop"):
+        inputs = in_this_graph(inputs)
         with _internals.stop_recording():
             sizes, shapes = _layout(kernel, inputs)
             most_steps = int(UNLIMITED) if most_steps is None else most_steps

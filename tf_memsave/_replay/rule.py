@@ -143,7 +143,9 @@ class Rule:
         found = {}
         if chosen and targets:
             given = [seed for seed in seeds if seed is not None]
-            found = dict(zip(chosen, tf.gradients(targets, [inputs[i] for i in chosen], given)))
+            with _internals.resume_recording():  # A custom gradient may use a tape.
+                gradients = tf.gradients(targets, [inputs[i] for i in chosen], given)
+            found = dict(zip(chosen, gradients))
         return [found.get(i) for i in range(len(inputs))]
 
     def _choose_reserve(self, backward: _Backward) -> None:
