@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tf_memsave import _internals
 from tf_memsave._loops.backward import backward_sweep
-from tf_memsave._loops.kernel import Gradients, Inputs, Kernel, Tensors
+from tf_memsave._loops.kernel import Gradients, Index, Inputs, Kernel, Tensors
 from tf_memsave._loops.launch import as_arguments, launch, shares_traces
-from tf_memsave._loops.plain import second_order
+from tf_memsave._loops.plain import plain_loop, second_order
 from tf_memsave._loops.shapes import known
 from tf_memsave._loops.sweep import Loop, Saved
 from tf_memsave._replay.gradients import is_differentiable, with_gradient
@@ -25,6 +25,11 @@ def differentiable(
 ) -> tuple[Tensors, Tensors]:
     """Returns the last `state` and the `outputs`, with a gradient that runs `plan` backward."""
     flat_inputs, count = tf.nest.flatten(inputs), len(state)
+    steps = tf.convert_to_tensor(plan.steps) if shares_traces(loop) else plan.steps
+    if _internals.has_tangents(flat_inputs):
+        # Forward mode keeps no history, so there is nothing to save.
+        results = launch(loop, plain_loop, steps, inputs, sequences=inputs.xs)
+        return tf.nest.map_structure(lambda y, like: tf.ensure_shape(y, like.shape), results, (state, outputs))
     saved = _detached(loop, saved)
     scope = tf.get_current_name_scope()
     state_shapes = [value.shape for value in state]
@@ -34,7 +39,7 @@ def differentiable(
         with tf.name_scope(f"{scope}/backward/" if scope else "backward"):
             with _internals.stop_recording():
                 found = sweep(d_results, tf.nest.pack_sequence_as(inputs, wanted))
-            return _twice_differentiable(loop, plan, inputs, d_results, found)
+            return _twice_differentiable(loop, steps, inputs, d_results, found)
 
     def sweep(d_results: Gradients, wanted: Inputs) -> Gradients:
         d_state, d_outputs = d_results[:count], d_results[count:]
@@ -116,7 +121,7 @@ def _flow(kernel: Kernel, d_state: Gradients, d_outputs: Gradients) -> tuple[lis
 
 
 def _twice_differentiable(
-    loop: Loop, plan: Plan, inputs: Inputs, d_results: Gradients, gradients: Gradients
+    loop: Loop, steps: Index, inputs: Inputs, d_results: Gradients, gradients: Gradients
 ) -> Gradients:
     """Gives the `gradients` a gradient of their own: autodiff of the plain loop."""
     sources = [*tf.nest.flatten(inputs), *d_results]
@@ -132,7 +137,6 @@ def _twice_differentiable(
                 "Use two nested tf.GradientTapes."
             )
         dd_inputs = [d if d is None else tf.convert_to_tensor(d) for d in dd_inputs]
-        steps = tf.convert_to_tensor(plan.steps) if shares_traces(loop) else plan.steps
         sequences = [
             *inputs.xs,
             *d_results[len(inputs.state) :],

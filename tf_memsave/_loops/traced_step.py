@@ -77,7 +77,7 @@ class TracedStep:
 
 def converted(fn: Callable[..., Any]) -> Callable[..., Any]:
     """The user's `fn` under AutoGraph, which leaves our own code around it alone."""
-    return _internals.with_autograph(fn)
+    return _internals.with_autograph(fn, always=True)
 
 
 def step_specs(xs: Tensors, order: Order) -> list[tf.TensorSpec]:

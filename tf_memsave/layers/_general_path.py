@@ -54,6 +54,10 @@ def _zero_output(call: RecurrentCall) -> tf.Tensor:
         # Keras' loop makes this extra call too, and a cell's seeds and counters move with it.
         return tf.zeros_like(_call_cell(call, first, call.state)[0])
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in (first, *call.state)]
-    program = trace(lambda args: [_call_cell(call, args[0], args[1:])[0]], specs, call.name)
-    [spec] = program.output_specs
+
+    @tf.autograph.experimental.do_not_convert
+    def output_of(args: Tensors) -> Tensors:
+        return [_call_cell(call, args[0], args[1:])[0]]
+
+    spec = trace(output_of, specs, call.name).output_specs[0]
     return tf.zeros([dimensions(first)[0], *spec.shape[1:]], spec.dtype)
