@@ -94,6 +94,14 @@ class FitTest(parameterized.TestCase):
             model.fit(INPUTS, LABELS + 1, verbose=0)
         np.testing.assert_equal(model.get_weights(), before)
 
+    @parameterized.parameters(-0.5, 1.5, CLASSES)
+    def test_given_logits_follow_the_same_rules_for_labels(self, label):
+        logits, loss = dense_model()(np.array([[1, 0]])), ms.losses.LinearCrossEntropy()
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "out of range"):
+            loss(np.array([[label, 2]]), logits)
+        masked = loss(np.array([[2, label]]), logits)
+        np.testing.assert_allclose(masked, stock_loss()(np.array([[2, 0]]), logits), rtol=1e-6)
+
     def test_the_loss_does_not_depend_on_the_logits(self):
         model = dense_model()
 

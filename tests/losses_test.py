@@ -100,6 +100,20 @@ class LinearCrossEntropyTest(parameterized.TestCase):
         function(**problem())
         self.assert_matches_stock(problem(), lambda tensors: loss_and_gradients(function, tensors))
 
+    @parameterized.parameters(False, True)
+    def test_persistent_tape_around_a_function(self, jit_compile):
+        tensors = problem()
+        function = tf.function(ms.losses.linear_cross_entropy, jit_compile=jit_compile)
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(tensors["hidden"])
+            losses = function(**tensors, chunk_size=4), stock(**tensors)
+        actual, expected = (tape.gradient(loss, tensors["hidden"]) for loss in losses)
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+    def test_weight_for_each_sequence_of_one_step(self):
+        weights = {"sample_weight": tf.constant([1.0, 2.0, 4.0])}
+        self.assert_matches_stock(problem(positions=(BATCH, 1)) | weights)
+
     def test_value_alone(self):
         tensors = problem()
         del tensors["bias"]

@@ -59,13 +59,7 @@ def linear_cross_entropy(
         mask = _internals.get_keras_mask(hidden)
     hidden, kernel, bias = _check_projection(hidden, kernel, bias)
     labels = targets.one_per_position("labels", labels, hidden)
-    used = (
-        None if mask is None else tf.cast(targets.one_per_position("mask", mask, hidden), tf.bool)
-    )
-    if ignore_class is not None:
-        wanted = tf.not_equal(tf.cast(labels, tf.int64), ignore_class)
-        used = wanted if used is None else used & wanted
-
+    used = targets.used_positions(labels, mask, ignore_class, hidden)
     labels, all_valid = targets.check_labels(labels, tf.shape(kernel)[1], used)
     dtype = chunks.loss_dtype(hidden.dtype)
     weights = targets.position_weights(labels, used, sample_weight, reduction, dtype)
@@ -121,7 +115,7 @@ class LinearCrossEntropy(keras.losses.SparseCategoricalCrossentropy):
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         found = _factors_or_warning(y_pred)
         if found is None:
-            return super().__call__(y_true, y_pred, sample_weight)
+            return self._from_logits(y_true, y_pred, sample_weight)
         hidden, kernel, bias = found
         with tf.name_scope(self.name):
             loss = linear_cross_entropy(
@@ -136,6 +130,18 @@ class LinearCrossEntropy(keras.losses.SparseCategoricalCrossentropy):
                 chunk_size=self.chunk_size,
             )
             return tf.cast(loss, self.dtype)
+
+    def _from_logits(self, labels: Any, logits: Any, sample_weight: Any) -> tf.Tensor:
+        """Keras' loss under our rules for labels. Keras rounds them, and checks none on a GPU."""
+        if not isinstance(logits, tf.Tensor) or not logits.shape.rank:
+            return super().__call__(labels, logits, sample_weight)
+        labels = targets.one_per_position("labels", labels, logits)
+        mask = _internals.get_keras_mask(logits)
+        used = targets.used_positions(labels, mask, self.ignore_class, logits)
+        checked, all_valid = targets.check_labels(labels, tf.shape(logits)[-1], used)
+        labels = tf.where(checked >= 0, checked, int(self.ignore_class or 0))
+        loss = super().__call__(labels, logits, sample_weight)
+        return loss * tf.where(all_valid, tf.ones([], loss.dtype), math.nan)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_memsave import _internals
+from tf_memsave._loops.stores import set_row
 
 _LOGITS_PER_CHUNK = 2**21
 
@@ -111,11 +112,11 @@ def _sweep(
         if sums:
             gradients = softmax.gradients(tf.where(used, weight_chunks[index], 0))
             sums = (
-                _put(sums[0], index, gradients.hidden),
+                set_row(sums[0], index, gradients.hidden),
                 sums[1] + gradients.kernel,
                 sums[2] + gradients.bias,
             )
-        return index + 1, _put(losses, index, tf.where(used, softmax.losses, 0)), sums
+        return index + 1, set_row(losses, index, tf.where(used, softmax.losses, 0)), sums
 
     _, losses, sums = tf.while_loop(
         lambda index, *_: index < count,
@@ -124,6 +125,8 @@ def _sweep(
         parallel_iterations=1,  # Each chunk in flight holds its logits.
         maximum_iterations=count,
     )
+    # A persistent tape around a tf.function would differentiate the loop from its results.
+    losses, sums = tf.nest.map_structure(tf.stop_gradient, (losses, sums))
     return join(losses, labels), [join(sums[0], hidden), *sums[1:]] if sums else []
 
 
@@ -167,11 +170,6 @@ def _float16_scale(chunk: Projection, weights: tf.Tensor) -> tf.Tensor:
     growth = tf.maximum(largest(chunk.hidden), 1) * tf.reduce_sum(tf.abs(weights))
     bound = tf.maximum(growth, 2 * largest(chunk.kernel) * largest(weights))
     return 2.0**15 / tf.maximum(bound, 1e-20)
-
-
-def _put(chunks: tf.Tensor, index: tf.Tensor, chunk: tf.Tensor) -> tf.Tensor:
-    """Works in place in a graph, where stacking a TensorArray would copy the whole."""
-    return tf.tensor_scatter_nd_update(chunks, [[index]], chunk[None])
 
 
 def _default_chunk_size(kernel: tf.Tensor) -> tf.Tensor:

@@ -24,6 +24,17 @@ def one_per_position(name: str, values: Any, hidden: tf.Tensor) -> tf.Tensor:
     return values
 
 
+def used_positions(
+    labels: tf.Tensor, mask: Any, ignore_class: int | None, hidden: tf.Tensor
+) -> tf.Tensor | None:
+    """True at the positions that count, or None if all do."""
+    used = None if mask is None else tf.cast(one_per_position("mask", mask, hidden), tf.bool)
+    if ignore_class is None:
+        return used
+    wanted = tf.not_equal(tf.cast(labels, tf.int64), ignore_class)
+    return wanted if used is None else used & wanted
+
+
 def check_labels(
     labels: tf.Tensor, classes: tf.Tensor, used: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -75,6 +86,8 @@ def _broadcastable(sample_weight: Any, labels: tf.Tensor, dtype: tf.DType) -> tf
     given = weights.shape
     if given.rank == labels.shape.rank + 1 and given[-1] == 1:
         weights = tf.squeeze(weights, axis=-1)
+    elif given.rank == 1 and labels.shape.rank == 2 and labels.shape[-1] == 1:
+        weights = weights[:, None]  # As Keras does for sequences of one step.
     sizes = zip(reversed(weights.shape), reversed(labels.shape))
     if weights.shape.rank > labels.shape.rank or any(
         size not in (1, None, wanted) and wanted is not None for size, wanted in sizes
