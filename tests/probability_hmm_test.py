@@ -95,6 +95,33 @@ class HiddenMarkovTest(parameterized.TestCase):
         )
 
     @parameterized.named_parameters(
+        ("by_series", [[1.0], [100.0]], False, [[0, 0, 1, 0, 0, 1], [1, 0, 0, 0, 1, 0]]),
+        ("one_series_all_missing", [[1.0], [100.0]], False, [[0] * STEPS, [1] * STEPS]),
+        ("by_step", [1.0, 1.0, 100.0, 1.0, 1.0, 1.0], True, [0, 0, 1, 0, 0, 0]),
+    )
+    def test_gaps_where_the_support_differs(self, floors, varies, mask):
+        floors = np.array(floors)
+
+        def emission(means, scales):
+            shift = tfp.bijectors.Shift(floors[..., None] if varies else floors)
+            return tfd.TransformedDistribution(tfd.LogNormal(means, scales), shift)
+
+        def model(*tensors):
+            options = {"time_varying_observation_distribution": varies}
+            return make_model(*tensors, emission=emission, **options)
+
+        observations = floors + tf.exp(normal(STEPS))
+        assert_matches_tfp(model, parameters(), observations, mask=np.array(mask, bool))
+
+    def test_subclass_that_hides_whether_it_varies(self):
+        class Regimes(tfd.HiddenMarkovModel):
+            parameters = property(lambda self: {"steps": STEPS})
+
+        model = Regimes(**make_model(*parameters()).parameters)
+        with self.assertRaisesRegex(TypeError, "Regimes.*time_varying_observation_distribution"):
+            ms.probability.log_prob(model, normal(STEPS))
+
+    @parameterized.named_parameters(
         ("left_to_right", [0, 0.3, 1, 0.8, 2, 2]),
         # The first state falls behind by thousands of nats and then is the only one that fits.
         ("comeback", [0, 40, 40, -90, -90, 1]),

@@ -11,17 +11,16 @@ from tf_memsave.probability._log_matmul import log_matmul
 
 def log_prob(model: Any, observations: tf.Tensor, mask: tf.Tensor | None, scan: Callable) -> Any:
     emission = model.observation_distribution
-    event_rank = emission.event_shape.rank
+    event_rank, emission_varies = emission.event_shape.rank, _varies(model, "observation")
     batch = _shapes.broadcast(
         _shapes.batch_of(model), _shapes.leading(observations, event_rank + 1)
     )
     if mask is not None:
         batch = _shapes.broadcast(batch, _shapes.leading(mask, 1))
-        observations = _fill_gaps(observations, mask, event_rank)
+        observations = _fill_gaps(observations, mask, event_rank, emission_varies)
 
     # Each observation meets every state along this new axis.
     observations = tf.expand_dims(observations, -1 - event_rank)
-    emission_varies = model.parameters["time_varying_observation_distribution"]
     if emission_varies:
         series = {"log_emission": _shapes.time_first(emission.log_prob(observations), 1)}
     else:
@@ -44,7 +43,7 @@ def log_prob(model: Any, observations: tf.Tensor, mask: tf.Tensor | None, scan: 
     later = {name: values[1:] for name, values in series.items()}
 
     log_transition = _log_probs(model.transition_distribution, model)
-    if model.parameters["time_varying_transition_distribution"]:
+    if _varies(model, "transition"):
         later["log_transition"], fixed = _shapes.time_first(log_transition, 2), None
     else:
         fixed = log_transition, tf.exp(log_transition)
@@ -86,15 +85,35 @@ def _log_probs(distribution: Any, model: Any) -> tf.Tensor:
     return tf.transpose(values, [*range(1, rank + 1), 0])
 
 
-def _fill_gaps(observations: tf.Tensor, mask: tf.Tensor, event_rank: int) -> tf.Tensor:
-    """Puts a real observation in each gap, where a NaN would reach the gradients even if masked."""
+def _varies(model: Any, part: str) -> bool:
+    option = f"time_varying_{part}_distribution"
+    if option not in model.parameters:
+        raise TypeError(
+            f"log_prob cannot tell whether this {type(model).__name__} varies in time: its "
+            f"parameters lack {option}. Add that to them, or pass a plain HiddenMarkovModel."
+        )
+    return model.parameters[option]
+
+
+def _fill_gaps(
+    observations: tf.Tensor, mask: tf.Tensor, event_rank: int, emission_varies: bool
+) -> tf.Tensor:
+    """Puts a real observation in the gaps, where a NaN would reach the gradients even if masked.
+
+    Only one of the same series and the same distribution is sure to lie in the support. A gap that
+    has none keeps its value, as in TFP, unless that is NaN.
+    """
     steps = _shapes.broadcast(_shapes.leading(observations, event_rank), _shapes.leading(mask, 0))
-    observations, mask = (
-        _shapes.spread(observations, steps, event_rank),
-        _shapes.spread(mask, steps, 0),
-    )
-    gaps = tf.reshape(mask, [-1])
-    first = tf.argmin(tf.cast(gaps, tf.int32))
+    observations = _shapes.spread(observations, steps, event_rank)
+    mask, events = _shapes.spread(mask, steps, 0), (..., *[None] * event_rank)
     flat = tf.reshape(observations, tf.concat([[-1], tf.shape(observations)[mask.shape.rank :]], 0))
-    real = tf.where(gaps[first], tf.ones([], flat.dtype), flat[first])
-    return tf.where(mask[(..., *[None] * event_rank)], tf.stop_gradient(real), observations)
+    places = tf.reshape(tf.range(tf.size(mask)), steps.sizes)
+    last_in_series = tf.reduce_max(tf.where(mask, -1, places), axis=-1, keepdims=True)
+    has_real = last_in_series >= 0
+    donors = tf.where(has_real, last_in_series, tf.reduce_max(last_in_series))
+    real = tf.gather(tf.stop_gradient(flat), tf.maximum(donors, 0))
+    real = tf.where((donors >= 0)[events], real, tf.ones([], real.dtype))
+    replace = (has_real & (not emission_varies))[events] | tf.not_equal(observations, observations)
+    filled = tf.where(mask[events] & replace, real, observations)
+    filled.set_shape(observations.shape)
+    return filled
