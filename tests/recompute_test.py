@@ -1,6 +1,7 @@
 """`recompute` on code that is hard to run twice, beyond the cases of the comparison table."""
 
 import dataclasses
+import enum
 import functools
 import gc
 import tempfile
@@ -59,6 +60,48 @@ def escaping_tensor(wrap):
 
     block = wrap(fn)
     return training(lambda x: (block(block(x)), stash.pop(), stash.pop()), [w])
+
+
+def second_order_of_a_hidden_tensor(wrap):
+    w, stash = weight(), []
+
+    @wrap
+    def block(x):
+        stash.append(tf.sin(x @ w))
+        return tf.exp(tf.sin(stash[-1] + 1))
+
+    def step(x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                y, hidden = block(x), stash.pop()
+                loss = total(block(block(y)))
+            slope = total(inner.gradient(loss, hidden))
+        return outer.gradient(slope, [hidden, w])
+
+    return step, []
+
+
+def one_tape_paused_inside(wrap):
+    def step(x):
+        with tf.GradientTape() as paused, tf.GradientTape() as other:
+
+            def fn(x):
+                with paused.stop_recording():
+                    hidden = wrap(tf.sin)(x)
+                return hidden * tf.cos(x)
+
+            paused.watch(x)
+            other.watch(x)
+            y = wrap(fn)(x)
+        return paused.gradient(y, x), other.gradient(y, x)
+
+    return step, []
+
+
+def keys_without_an_order(wrap):
+    part = enum.Enum("Part", ["FIRST", "SECOND"])
+    block = wrap(lambda x: [{part.FIRST: tf.sin(x * x), part.SECOND: x * x}])
+    return training(lambda x: list(block(x)[0].values()), [])
 
 
 def object_result(wrap):
@@ -231,12 +274,15 @@ EVERY_MODE = [
     function_inside,
     tape_outside_the_function,
     unknown_shapes,
+    second_order_of_a_hidden_tensor,
 ]
 WITHOUT_XLA = [
     stock_lstm_inside,
     escaping_tensor,
     custom_gradient_to_second_order,
     inner_tape,
+    one_tape_paused_inside,
+    keys_without_an_order,
     object_result,
     custom_gradient_in_a_function,
     loaded_function,
@@ -311,6 +357,12 @@ class RecomputeTest(parameterized.TestCase):
         actual = MODES[mode](lambda: gradient(lambda x: block(block(x))))()
         self.assertLen(calls, 2)
         np.testing.assert_allclose(actual, gradient(lambda x: tf.sin(2 * tf.sin(x))), atol=1e-6)
+
+    def test_tf_function_wrapped_at_each_call_draws_afresh(self):
+        self.addCleanup(tf.random.set_seed, None)
+        tf.random.set_seed(1)
+        draw = tf.function(lambda: tf.random.uniform([]))
+        self.assertNotEqual(float(ms.recompute(draw)()), float(ms.recompute(draw)()))
 
     def test_autograph_converts_the_wrapped_function(self):
         @ms.recompute

@@ -32,6 +32,7 @@ class EagerStep(Step):
     ) -> None:
         super().__init__(region, sources, outputs)
         self._op_type, self._attrs = op_type, attrs
+        self._references = list(map(weakref.ref, outputs))
         self._device = _internals.eager_context().device_name
         self._is_taped = _internals.is_watched(outputs)
         self._unwatched = tuple(i for i, x in enumerate(inputs) if not _internals.is_watched([x]))
@@ -43,6 +44,10 @@ class EagerStep(Step):
             is_read = _read_by_gradient(self._op_type, len(inputs), len(outputs))
             self.mark_read(inputs + outputs, is_read)
             _internals.record_operation(self._op_type, outputs, inputs, self._backward)
+
+    def survivor(self, position: int) -> tf.Tensor | None:
+        # Its holder may ask for a second-order gradient by it, which would not pass through a copy.
+        return self._references[position]()
 
     def run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         pairs = zip(self._attrs[::2], self._attrs[1::2])

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,29 @@ from tf_memsave import _internals
 from tf_memsave._replay import operations
 from tf_memsave._replay.emitter import bind
 from tf_memsave._replay.graph_steps import CompoundStep, GraphStep
+from tf_memsave._replay.hooks import Hook
 from tf_memsave._replay.recording import Recording, tensors_in
 
 # Gradients read about a third of a block's tensors, but may read all of the ops' after it.
 _CAUTION = 3
 
 _HARMLESS = frozenset({"ReadVariableOp", "VariableShape", "Identity", "IdentityN"})
+
+# By graph, the names of the ops that some tape was told not to record.
+_hidden_from_a_tape: weakref.WeakKeyDictionary[tf.Graph, set[str]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def _note_pause(stop_recording: Callable[..., Any], tape: tf.GradientTape) -> Iterator[None]:
+    graph = tf.compat.v1.get_default_graph()
+    start = len(graph.get_operations())
+    with stop_recording(tape):
+        yield
+    names = _hidden_from_a_tape.setdefault(graph, set())
+    names.update(op.name for op in graph.get_operations()[start:])
+
+
+_pause_hook = Hook(tf.GradientTape, "stop_recording", _note_pause)
 
 
 class GraphRecording(Recording):
@@ -35,10 +53,14 @@ class GraphRecording(Recording):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        yield
+        with _pause_hook:
+            yield
+        hidden = _hidden_from_a_tape.get(self._graph, ())
         for step in self.steps:
             assert isinstance(step, GraphStep)
-            step.take_over_gradient(self._returned)
+            _internals.override_gradient(step.op, step)
+            if step.op.name not in hidden:  # A new entry would go on every tape.
+                step.take_over_tape_entry(self._returned)
             step.before_backward = self._keep_end_if_backward_is_next
 
     def call(self, fn: Callable[[], Any]) -> Any:

@@ -32,12 +32,10 @@ class GraphStep(Step):
         self.mark_read(tensors, [True] * len(tensors))
         # Asked now: with the tape outside the function, the gradient is traced in no XLA context.
         self._is_compiled = _internals.in_xla_context()
-        self._is_taped = _internals.is_watched(op.outputs)
 
-    def take_over_gradient(self, returned: Collection[int]) -> None:
-        """Becomes the op's gradient, for `tf.gradients` and on the active tapes."""
-        _internals.override_gradient(self.op, self)
-        if self._is_taped and (outputs := self.taped_outputs(returned)):
+    def take_over_tape_entry(self, returned: Collection[int]) -> None:
+        """Becomes the op's gradient on the active tapes."""
+        if _internals.is_watched(self.op.outputs) and (outputs := self.taped_outputs(returned)):
             _internals.record_gradient(_TAPE_ENTRY, list(self.op.inputs), (self,), outputs)
 
     def taped_outputs(self, returned: Collection[int]) -> list[tf.Tensor]:
@@ -69,8 +67,9 @@ class GraphStep(Step):
 
     def run(self, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         copy = operations.clone(self.op, inputs)
-        if self._is_taped:  # For gradients of gradients.
-            operations.record(copy)
+        # To a second-order tape a copy is its original, which may be what it differentiates by.
+        for original, result in zip(self.op.outputs, copy.outputs):
+            _internals.record_operation("Identity", [result], [original], lambda given: [given])
         return copy.outputs
 
     def delay(

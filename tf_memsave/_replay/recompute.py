@@ -54,9 +54,7 @@ def recompute(fn: Function) -> Function:
             "recompute(fn)(x), not recompute(fn(x))."
         )
     if isinstance(fn, tf.types.experimental.PolymorphicFunction):
-        # From outside, a `tf.function` is one op whose gradient keeps everything.
-        options = _internals.function_options(fn)
-        return tf.function(recompute(fn.python_function), fn.input_signature, **options)
+        return _recomputed_inside(fn)
 
     # A layer's attributes are not copied: they would go stale.
     @functools.wraps(fn, updated=())
@@ -69,6 +67,15 @@ def recompute(fn: Function) -> Function:
         return fn(*args, **kwargs)
 
     return cast(Function, _internals.skip_autograph(wrapper))
+
+
+def _recomputed_inside(function: Any) -> Any:
+    """From outside, a `tf.function` is one op whose gradient keeps everything."""
+    # Made once: a new `tf.function` would trace again, and start seeded draws from the beginning.
+    if not hasattr(function, "_memsave_recomputed"):
+        body, options = recompute(function.python_function), _internals.function_options(function)
+        function._memsave_recomputed = tf.function(body, function.input_signature, **options)
+    return function._memsave_recomputed
 
 
 def _record(graph: tf.Graph | None, call: Callable[[], Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -92,6 +92,10 @@ class Recording(abc.ABC):
 
 
 def tensors_in(result: Any) -> list[tf.Tensor]:
+    if isinstance(result, Mapping):  # `tf.nest` sorts keys, and not all keys have an order.
+        return tensors_in(list(result.values()))
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in tensors_in(item)]
     flat = tf.nest.flatten(result, expand_composites=True)
     return [leaf for leaf in flat if isinstance(leaf, tf.Tensor)]
 

@@ -39,6 +39,8 @@ class Value(NamedTuple):
         output = self.step.outputs[self.position]
         if output.original is not None:
             return output.original
+        if (tensor := self.step.survivor(self.position)) is not None:
+            return tensor
         if output.copy is not None and output.setting == _setting(output.copy):
             return output.copy
         return None
@@ -91,6 +93,10 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def run(self, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         """Computes the outputs again."""
+
+    def survivor(self, position: int) -> tf.Tensor | None:
+        """An output that something else keeps in memory."""
+        return None
 
     def delay(
         self, steps: Sequence["Step"], known: dict[Any, tf.Tensor], gradients: list[Gradient]
