@@ -65,7 +65,7 @@ class SwapTest(StandInTest):
             assert_same(step(x), training_step(stock)(x))
         for op in ("TensorListSetItem", "TensorListGetItem"):
             self.assertEqual(devices[op], {home}, op)
-        self.assertEqual(devices["GatherNd"], {"CPU:1"})
+        self.assertEqual(devices["GatherV2"], {"CPU:1"})
 
     def test_the_fetch_does_not_wait_for_the_backward(self):
         layer = ms.layers.SimpleRNN(2, segment_length=2, swap_memory=True)

@@ -183,6 +183,32 @@ class ScanTest(parameterized.TestCase):
 
         assert_same(in_mode(mode, lambda: run(ms.scan))(), run(python_scan))
 
+    @parameterized.parameters(tf.maximum, tf.minimum, lambda c, x: tf.reduce_max([c, x]))
+    def test_a_compiled_step_keeps_nan(self, extreme):
+        xs = tf.constant([np.nan] + [1.0] * 63)
+        self.assertTrue(np.isnan(ms.scan(lambda c, x: (extreme(c, x), None), 0.0, xs)[0]))
+
+    def test_a_range_that_depends_on_data(self):
+        step = lambda c, x: (c + tf.reduce_sum(tf.range(0.0, x)), None)
+        self.assertEqual(float(ms.scan(step, 0.0, tf.fill([64], 3.0))[0]), 3 * 64)
+
+    def test_an_empty_batch(self):
+        _, ys = ms.scan(lambda c, x: (c + x, c), tf.ones([0, 2]), tf.ones([3, 0, 2]))
+        self.assertEqual(ys.shape, (3, 0, 2))
+
+    def test_a_share_of_very_little_is_not_refused(self):
+        last, _ = ms.scan(lambda c, _: (2 * c, None), 1.0, length=2, memory_budget="10%")
+        [end] = ms.while_loop(lambda x: x < 4, lambda x: 2 * x, [1.0], memory_budget="10%")
+        self.assertEqual((float(last), float(end)), (4, 4))
+
+    def test_shapes_that_change_at_run_time(self):
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "output.*changed its shape"):
+            ms.scan(lambda c, x: (c, x[x > 0]), 0.0, tf.constant([[1.0, 2], [7, 0]]))
+        grow = lambda c, _: (tf.concat([c, c], 0), None)
+        run = tf.function(lambda c: ms.scan(grow, c, length=2), [tf.TensorSpec([None])])
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "carry changed its shape"):
+            run(tf.ones([1]))
+
     def test_python_values_are_read_at_every_call(self):
         for factor in (2.0, 3.0):
             last, _ = ms.scan(lambda h, _, factor=factor: (h * factor, None), 1.0, length=2)

@@ -129,6 +129,17 @@ class RecomputeLayerTest(parameterized.TestCase):
         model.trainable = True
         self.assertLen(model.trainable_weights, 2)
 
+    @parameterized.parameters("ww", "wb", "bwb")
+    def test_shared_layer_stays_shared(self, uses):
+        layer = keras.layers.Dense(3, "tanh")
+        x = inputs = keras.Input([3])
+        for use in uses:  # Wrapped or bare.
+            x = (ms.layers.Recompute(layer) if use == "w" else layer)(x)
+        model = keras.Model(inputs, x)
+        loaded = self.reloaded(model)
+        self.assertLen(loaded.weights, 2)
+        np.testing.assert_array_equal(loaded(FEATURES), model(FEATURES))
+
     def test_export(self):
         model, x = sequential(ms.layers.Recompute)
         expected = model(x)

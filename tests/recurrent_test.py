@@ -62,6 +62,8 @@ class SameNumbersTest(parameterized.TestCase):
         ("SimpleRNN", {"activation": None, "go_backwards": True, "masked": True}),
         ("SimpleRNN", {"kernel_regularizer": "l2", "activity_regularizer": "l1"}),
         ("SimpleRNN", {"trainable": False, "dropout": 0.5}),
+        ("GRU", {"dropout": 1.0, "training": True}),
+        ("ConvLSTM1D", {"padding": "same", "masked": np.arange(63).reshape(3, 7, 3) % 4 > 0}),
         ("SimpleRNN", {"stateful": True, "calls": 3}),
         ("ConvLSTM3D", {"padding": "same", "dtype": "float32", "tolerance": 1e-4, "steps": 3}),
     )
@@ -140,6 +142,19 @@ class SameNumbersTest(parameterized.TestCase):
                 for layer in (ours, stock)
             )
         )
+
+    def test_a_state_with_no_batch_axis(self):
+        class Clock(keras.Layer):
+            state_size = output_size = 2
+
+            def get_initial_state(self, batch_size):
+                return [tf.ones([1])]
+
+            def call(self, x, states):
+                return x * tf.reduce_sum(states[0]), [states[0] + 1]
+
+        x = make_input("RNN", 5, "float32")
+        assert_same(ms.layers.RNN(Clock())(x), keras.layers.RNN(Clock())(x), 1e-6)
 
     def test_a_loss_added_by_a_cell(self):
         def run(library):

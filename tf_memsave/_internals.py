@@ -136,6 +136,11 @@ def with_autograph(fn: Callable[..., Any], always: bool = False) -> Callable[...
     return autograph.tf_convert(fn, enabled if always else ag_ctx.control_status_ctx())
 
 
+def forget_last_call(layer: Any) -> None:
+    """Drops the node that a symbolic call has just added to a Keras layer."""
+    layer._inbound_nodes.pop()
+
+
 def function_options(function: Any) -> dict[str, Any]:
     """The arguments that a `tf.function` was made with."""
     names = ("autograph", "jit_compile", "reduce_retracing")

@@ -71,5 +71,10 @@ def _masks(cell: Any, training: bool) -> tuple[Tensors, Tensors]:
         return [], []
     # The layer has cached both on the cell, so neither call needs its argument.
     masks = cell.get_dropout_mask(None), cell.get_recurrent_dropout_mask(None)
-    for_input, recurrent = ([] if mask is None else tf.nest.flatten(mask) for mask in masks)
+    # The gated cells ignore a rate of one.
+    rates = (cell.dropout, cell.recurrent_dropout) if hasattr(cell, "implementation") else (0, 0)
+    for_input, recurrent = (
+        [] if mask is None or rate == 1 else tf.nest.flatten(mask)
+        for mask, rate in zip(masks, rates)
+    )
     return for_input, recurrent if getattr(cell, "implementation", 1) == 1 else []

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave._kernels.cells import CellConfig
-from tf_memsave._loops.kernel import Gradients, Index, Segment, Tensors
+from tf_memsave._loops.kernel import Index, Segment, Tensors
 from tf_memsave._loops.segments import once, over_steps, rows_at
 
 
@@ -59,15 +59,18 @@ def through_time(
     return d_state, d_projected, cell.input.input_gradient(d_projected) if wants_input else None
 
 
-def weight_gradients(
-    config: CellConfig, constants: Tensors, x: tf.Tensor, reserve: Tensors, d_projected: tf.Tensor
-) -> Gradients:
+def kernel_gradient(
+    config: CellConfig, constants: Tensors, x: tf.Tensor, d_projected: tf.Tensor
+) -> tf.Tensor:
+    return config.bind(constants).input.matrix_gradient(x, d_projected)
+
+
+def recurrent_and_bias_gradients(
+    config: CellConfig, constants: Tensors, reserve: Tensors, d_projected: tf.Tensor
+) -> Tensors:
     cell, (h_first, hs, *saved) = config.bind(constants), reserve
-    gradients = [
-        cell.input.matrix_gradient(x, d_projected),
-        cell.recurrent_gradient(_shifted(h_first, hs), saved, d_projected),
-    ]
-    return [*gradients, cell.bias_gradient(saved, d_projected)] if config.use_bias else gradients
+    recurrent = cell.recurrent_gradient(_shifted(h_first, hs), saved, d_projected)
+    return [recurrent, cell.bias_gradient(saved, d_projected)] if config.use_bias else [recurrent]
 
 
 def _mask_at(segment: Segment, t: Index) -> tf.Tensor | None:

@@ -10,11 +10,15 @@ import tensorflow as tf
 
 from tf_memsave._kernels import layer_segment
 from tf_memsave._kernels.cells import CellConfig
+from tf_memsave._loops import nests
 from tf_memsave._loops.kernel import Gradients, Inputs, Kernel, Layout, Segment, Tensors
-from tf_memsave._loops.shapes import byte_count, bytes_of, dimensions, maximum
+from tf_memsave._loops.shapes import byte_count, bytes_of, dimensions, maximum, minimum
 from tf_memsave._loops.totals import sum_dtype
 from tf_memsave._loops.traces import call_traced
 from tf_memsave._schedule.plan import Sizes
+
+# What XLA's products and the executor take for themselves, as measured on a CPU.
+_MOST_RUNTIME_BYTES = 2.25 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +61,13 @@ class StackKernel(Kernel):
         for config, constants, (h, *_) in self._layers(inputs.constants, inputs.state):
             reserve += (1 + config.kind.saved) * bytes_of([h])
             rows = byte_count(dimensions(h), sum_dtype(h.dtype))
-            working = maximum(working, (1.5 * config.kind.gates + 2) * rows + bytes_of([x]))
-            fixed = maximum(fixed, bytes_of(constants))
+            working = maximum(working, (2 * config.kind.gates + 2) * rows + bytes_of([x]))
+            fixed = maximum(fixed, maximum(*(bytes_of([matrix]) for matrix in constants[:2])))
             x = h
         working += 2 * bytes_of(inputs.xs[:1])
-        sizes = Sizes(checkpoint, reserve, working, 1.25 * fixed + 4 * checkpoint)
+        runtime = minimum(2 * fixed + 8 * checkpoint, _MOST_RUNTIME_BYTES)
+        # One matrix's gradient may be computed while the last one is added to its total.
+        sizes = Sizes(checkpoint, reserve, working, 2 * fixed + 4 * checkpoint + runtime)
         return Layout(sizes, [dimensions(x)] * self.returns_sequences)
 
     def reached(self, state: list[bool], outputs: list[bool]) -> Inputs:
@@ -104,23 +110,30 @@ class StackKernel(Kernel):
         d_constants: Gradients = []
         d_first: Gradients = []
         running: Tensors = []
+
+        def in_turn(fn: Callable[..., Any], *args: Any) -> Any:
+            with tf.control_dependencies(running if lanes == 1 else []):
+                results = _compiled(fn, *args)
+            running[:] = nests.flatten(results)[:1]
+            return results
+
         for i, (config, weights, d_last) in reversed(list(enumerate(layers))):
-            d_weights = []
+            d_weights, layer = [], (config, weights)
             if d_last[0] is not None:
-                arguments = _for_layer(segment, inputs[i]), reserves[i], d_last, d_h
-                with tf.control_dependencies(running if lanes == 1 else []):
-                    d_last, d_projected, d_h = _compiled(
-                        layer_segment.through_time,
-                        config,
-                        weights,
-                        *arguments,
-                        i > 0 or wanted.xs[0],
-                    )
+                saved = _for_layer(segment, inputs[i]), reserves[i]
+                d_last, d_projected, d_h = in_turn(
+                    layer_segment.through_time, *layer, *saved, d_last, d_h, i > 0 or wanted.xs[0]
+                )
                 if any(flags[i]):
-                    d_weights = running = _compiled(
-                        layer_segment.weight_gradients,
-                        *(config, weights, inputs[i], reserves[i], d_projected),
-                    )
+                    d_weights = [
+                        in_turn(layer_segment.kernel_gradient, *layer, inputs[i], d_projected),
+                        *in_turn(
+                            layer_segment.recurrent_and_bias_gradients,
+                            *layer,
+                            reserves[i],
+                            d_projected,
+                        ),
+                    ]
             pairs = itertools.zip_longest(d_weights, flags[i])
             d_constants[:0] = [d if is_wanted else None for d, is_wanted in pairs]
             d_first[:0] = d_last

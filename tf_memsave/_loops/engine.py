@@ -34,6 +34,7 @@ def run_loop(
     """Returns the last state and the output sequences. Errors call the loop by `name`."""
     with tf.name_scope("memsave_loop"):
         inputs = in_this_graph(inputs)
+        infers = tf.executing_eagerly() and not _internals.is_any_tape_active()
         with _internals.stop_recording():
             layout = loop.kernel.layout(inputs._replace(xs=first_slices(loop.order, inputs.xs)))
             longest = loop.kernel.longest_segment
@@ -41,9 +42,7 @@ def run_loop(
                 longest = min(longest, _LONGEST_UNROLLED_SEGMENT)
             planner = make_planner(steps, layout.sizes, longest, loop.control.swap is not None)
             plan = _plan(loop, planner, options, _subject(loop, inputs, steps, name))
-        if tf.executing_eagerly() and not _internals.is_any_tape_active():
-            plan = _without_backward(plan)
-        with _internals.stop_recording():
+            plan = _without_backward(plan) if infers else plan
             shapes = layout.output_shapes
             if shares_traces(loop):
                 shapes = tf.nest.map_structure(tf.convert_to_tensor, shapes)

@@ -29,7 +29,9 @@ def differentiable(
     if _internals.has_tangents(flat_inputs):
         # Forward mode keeps no history, so there is nothing to save.
         results = launch(loop, plain_loop, steps, inputs, sequences=inputs.xs)
-        return tf.nest.map_structure(lambda y, like: tf.ensure_shape(y, like.shape), results, (state, outputs))
+        return tf.nest.map_structure(
+            lambda y, like: tf.ensure_shape(y, like.shape), results, (state, outputs)
+        )
     saved = _detached(loop, saved)
     scope = tf.get_current_name_scope()
     state_shapes = [value.shape for value in state]

@@ -12,7 +12,7 @@ from tf_memsave._loops.kernel import Index, Inputs, Layout, Tensors
 from tf_memsave._loops.launch import launch, shares_traces
 from tf_memsave._loops.online_sweep import Limits, online_sweep
 from tf_memsave._loops.options import LoopOptions
-from tf_memsave._loops.planning import TENSORFLOW, checked_budget
+from tf_memsave._loops.planning import TENSORFLOW, checked_budget, forgiving
 from tf_memsave._loops.program_kernel import ProgramKernel
 from tf_memsave._loops.shapes import after_check, known
 from tf_memsave._loops.sweep import Loop
@@ -96,7 +96,8 @@ def _plan(
     if budget is not None and budget.share is not None:
         subject = name if known(planned) is None else f"{name} at {planned:,} steps"
         smallest = planner.smallest_budget_after(planned, stride)
-        size = checked_budget(budget, planner.budget_after(planned), smallest, subject)
+        size = forgiving(planner.budget_after(planned), smallest, planner.xp)
+        size = checked_budget(budget, size, smallest, subject)
         steps = after_check(size, steps) if tf.is_tensor(size) else steps
     actual = limits.planner(steps).after(steps, stride) if loop.control.in_xla else plan
     return plan._replace(steps=steps, kept=actual.kept, intervals=actual.intervals)

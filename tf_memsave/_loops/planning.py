@@ -12,7 +12,7 @@ from tf_memsave._loops.shapes import after_check
 from tf_memsave._schedule.arithmetic import NUMPY, Arithmetic, Number
 from tf_memsave._schedule.budget import Budget
 from tf_memsave._schedule.plan import Plan, Sizes
-from tf_memsave._schedule.planner import Planner
+from tf_memsave._schedule.planner import NEGLIGIBLE_BYTES, Planner
 
 
 def _float64(value: Number) -> tf.Tensor:
@@ -60,8 +60,14 @@ def choose_plan(planner: Planner, options: LoopOptions, lanes: int, subject: str
         size = xp.real(budget.size)
     else:
         size = xp.ceil(budget.share * planner.without_checkpointing())
+        size = forgiving(size, planner.smallest_budget(), xp)
     size = checked_budget(budget, size, planner.smallest_budget(), subject)
     return planner.within(size, lanes if xp is NUMPY and planner.affords_two_lanes(size) else 1)
+
+
+def forgiving(share: Number, smallest: Number, xp: Arithmetic) -> Number:
+    """A share shrinks with the work, and must not stop training at one small batch."""
+    return xp.maximum(share, xp.minimum(smallest, NEGLIGIBLE_BYTES))
 
 
 def checked_budget(budget: Budget, size: Number, smallest: Number, subject: str) -> Number:

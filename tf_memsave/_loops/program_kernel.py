@@ -5,10 +5,11 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
+from tf_memsave import _internals
 from tf_memsave._loops import compilable
 from tf_memsave._loops.kernel import Gradients, Inputs, Kernel, Layout, Segment, Tensors
 from tf_memsave._loops.segments import map_present
-from tf_memsave._loops.shapes import byte_count, bytes_of, dimensions
+from tf_memsave._loops.shapes import after_check, assert_shape, byte_count, bytes_of, dimensions
 from tf_memsave._loops.traces import call_traced
 from tf_memsave._replay.gradients import is_differentiable
 from tf_memsave._replay.pure import PureProgram
@@ -115,14 +116,16 @@ class ProgramKernel(Kernel):
     def advance(
         self, constants: Tensors, state: Tensors, segment: Segment, first_run: bool = False
     ) -> tuple[Tensors, Tensors]:
-        state, y = self.step(constants, state, _only_step(segment.xs), first_run)
-        return state, _as_segment(y)
+        new_state, y = self.step(constants, state, _only_step(segment.xs), first_run)
+        return _same_shapes(new_state, state, first_run), _as_segment(y)
 
     def forward(
         self, constants: Tensors, state: Tensors, segment: Segment, first_run: bool = False
     ) -> tuple[Tensors, Tensors, Tensors]:
-        state, y, reserve = self.step_forward(constants, state, _only_step(segment.xs), first_run)
-        return state, _as_segment(y), reserve
+        new_state, y, reserve = self.step_forward(
+            constants, state, _only_step(segment.xs), first_run
+        )
+        return _same_shapes(new_state, state, first_run), _as_segment(y), reserve
 
     def backward(
         self,
@@ -174,6 +177,19 @@ class ProgramKernel(Kernel):
         self._largest_temporary = max(
             (bytes_of([t]) for t in made if t.shape.is_fully_defined()), default=0.0
         )
+
+
+def _same_shapes(new_state: Tensors, state: Tensors, first_run: bool) -> Tensors:
+    """Checks the dimensions that were unknown at trace time. XLA checks them by itself."""
+    if not first_run or _internals.in_xla_context():
+        return new_state
+    message = "The carry changed its shape. Start it with its final shape."
+    return [
+        new
+        if old.shape.is_fully_defined()
+        else after_check(assert_shape(new, tf.shape(old), message), new)
+        for new, old in zip(new_state, state)
+    ]
 
 
 def _only_step(segments: Gradients) -> Gradients:

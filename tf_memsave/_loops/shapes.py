@@ -36,13 +36,18 @@ def bytes_of(tensors: Iterable[tf.Tensor]) -> Number:
 
 
 def minimum(a: Index, b: Index) -> Index:
-    return tf.minimum(a, b) if tf.is_tensor(a) or tf.is_tensor(b) else min(a, b)
+    a, b = _tensor_first(a, b)
+    return tf.minimum(a, b) if tf.is_tensor(a) else min(a, b)
 
 
 def maximum(a: Index, b: Index) -> Index:
-    # TensorFlow takes the dtype from the first operand.
-    a, b = (a, b) if tf.is_tensor(a) else (b, a)
+    a, b = _tensor_first(a, b)
     return tf.maximum(a, b) if tf.is_tensor(a) else max(a, b)
+
+
+def _tensor_first(a: Index, b: Index) -> tuple[Index, Index]:
+    """TensorFlow takes the dtype from the first operand."""
+    return (a, b) if tf.is_tensor(a) else (b, a)
 
 
 def is_known_to_be(value: Index, number: int) -> bool:
@@ -80,3 +85,9 @@ def after_check(check: tf.Tensor | tf.Operation, value: Number) -> tf.Tensor:
     # XLA would not follow a control edge.
     value = tf.convert_to_tensor(value)
     return value + 0 * tf.cast(tf.reduce_sum(check), value.dtype)
+
+
+def assert_shape(tensor: tf.Tensor, shape: Index, message: str, skip: int = 0) -> tf.Operation:
+    """Fails at run time unless `tensor` has `shape` after its first `skip` axes."""
+    actual = tf.shape(tensor)[skip:]
+    return tf.debugging.Assert(tf.reduce_all(actual == shape), [message, shape, actual], 8)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_memsave._loops.control import Control, zeros_after
 from tf_memsave._loops.kernel import Index, Tensors
-from tf_memsave._loops.shapes import dimensions, minimum
+from tf_memsave._loops.shapes import after_check, assert_shape, dimensions, minimum
 from tf_memsave._loops.stores import set_slice
 
 
@@ -62,7 +62,9 @@ class Timeline:
 
     def read(self, sequence: tf.Tensor, window: Window, backwards: bool) -> tf.Tensor:
         """The window of `sequence`, time-major."""
-        return tf.gather_nd(sequence, self._indices(sequence, window, backwards))
+        steps = self._steps - 1 - window.steps if backwards else window.steps
+        axis = self._order.time_axis(sequence.shape.rank)
+        return self._order.swap_time(tf.gather(sequence, steps, axis=axis))
 
     def write(
         self, sequence: tf.Tensor, window: Window, values: tf.Tensor, backwards: bool
@@ -73,6 +75,11 @@ class Timeline:
             values = tf.gather(values, tf.minimum(window.offsets, window.count - 1))
             indices = self._indices(sequence, window, backwards)
             return tf.tensor_scatter_nd_update(sequence, indices, values)
+        if not values.shape[1:].is_fully_defined():
+            # The update would broadcast a smaller output without a word.
+            expected = self._order.without_time(dimensions(sequence))
+            message = "An output of the loop changed its shape. Pad it to one shape."
+            values = after_check(assert_shape(values, expected, message, skip=1), values)
         start = window.steps[0]
         if values.shape[0] != 1:
             values = values[: window.count]

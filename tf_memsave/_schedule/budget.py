@@ -40,7 +40,7 @@ class Budget:
     def refusal_text(self, subject: str, smallest: str) -> str:
         return (
             f"{self} is too small for {subject}. The smallest budget that works is {smallest}. "
-            "Raise it, or lower the batch size."
+            + ("Raise it, or lower the batch size." if self.share is None else "Raise it.")
         )
 
 

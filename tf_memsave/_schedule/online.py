@@ -91,7 +91,8 @@ class OnlinePlanner:
         intervals = xp.whole(xp.ceil((xp.real(steps) - kept) / length))
         if self.budget is None and self.share is None:
             return Plan(steps, 1, 0, intervals, stride, 0, stride, 0)
-        room = self.budget_after(steps) - self._held(steps, stride) - self._working
+        budget = xp.maximum(self.budget_after(steps), self.smallest_budget_after(steps, stride))
+        room = budget - self._held(steps, stride) - self._working
         fits = CHOICES.block * self._reserve + CHOICES.slots * self.sizes.checkpoint <= room
         applies = (CHOICES.shortest < length) & ((length <= CHOICES.reach) | CHOICES.deepest)
         overrun = xp.maximum(length / CHOICES.reach, 1.0)

@@ -44,10 +44,9 @@ class Planner:
 
     def every(self, segment_length: int, lanes: int = 1) -> Plan:
         """A checkpoint each `segment_length` steps."""
-        segment = math.gcd(segment_length, self.longest_segment)
-        if segment_length <= self.longest_segment:
-            segment = segment_length
-        block = segment_length // segment
+        # One that no kernel can take whole is cut into equal segments, and rounded down.
+        block = math.ceil(segment_length / self.longest_segment)
+        segment = segment_length // block
         intervals = self.xp.whole(self.xp.ceil(self._segments(segment) / block))
         return Plan(self.xp.whole(self.steps), segment, 0, intervals, block, 0, block, 0, lanes)
 
@@ -110,7 +109,9 @@ class Planner:
         # Each segment also pays for the fixed temporaries, so it should outweigh them.
         room = xp.maximum(2 * self.sizes.fixed, _EFFICIENT_SEGMENT_BYTES)
         small = lengths * (self.sizes.reserve + self.sizes.working) <= room
-        return xp.max(xp.where(small & (lengths < 2 * self.steps), lengths, 1.0))
+        # Its temporaries should stay well below the reserves of the whole loop.
+        short = (lengths < 2 * self.steps) & (lengths <= xp.maximum(self.steps / 16, 32.0))
+        return xp.max(xp.where(small & short, lengths, 1.0))
 
     def _segment_within(self, budget: Number, lanes: int) -> Number:
         xp, lengths = self.xp, self._lengths

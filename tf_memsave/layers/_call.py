@@ -32,11 +32,13 @@ class RecurrentCall:
         self.order = Order(axis=1, reads_backwards=bool(layer.go_backwards))
         self.sequences = tf.convert_to_tensor(sequences)
         self._structure = initial_state if keras.tree.is_nested(initial_state) else [initial_state]
-        self.state = [self._for_batch(x) for x in keras.tree.flatten(self._structure)]
+        self.state = [tf.convert_to_tensor(x) for x in keras.tree.flatten(self._structure)]
         self.mask = self._checked_mask(keras.tree.flatten(mask)[0])
         self.steps = dimensions(self.sequences)[1]
         if self.mask is not None and layer.unroll:
-            self.mask = tf.ensure_shape(self.mask, [None, self.steps], name="mask")
+            self.mask = tf.ensure_shape(
+                self.mask, [None, self.steps, *self.mask.shape[2:]], name="mask"
+            )
         elif self.mask is not None:
             lengths = {"sequences": self.steps, "mask": dimensions(self.mask)[1]}
             self.steps = common_length(
@@ -46,25 +48,16 @@ class RecurrentCall:
     def nested(self, state: Tensors) -> Any:
         return keras.tree.pack_sequence_as(self._structure, state)
 
-    def _for_batch(self, state: Any) -> tf.Tensor:
-        state = tf.convert_to_tensor(state)
-        batch = self.sequences.shape[:1]
-        if state.shape.rank and not state.shape[:1].is_compatible_with(batch):
-            if state.shape[0] == 1:
-                return tf.repeat(state, dimensions(self.sequences)[0], axis=0)
-            raise ValueError(
-                f"The initial_state of {self.name} has the shape {state.shape}, but the batch size "
-                f"is {batch[0]}. Give it one row for each sequence."
-            )
-        return state
-
     def _checked_mask(self, mask: Any) -> tf.Tensor | None:
         if mask is None:
             return None
         mask = tf.cast(mask, tf.bool)
         if mask.shape.rank == 3 and mask.shape[2] == 1:
             mask = mask[..., 0]
-        if not mask.shape.is_compatible_with(self.sequences.shape[:2]):
+        # Before a ConvLSTM, `Masking` gives a mask with axes of space too.
+        if not mask.shape.is_compatible_with(
+            self.sequences.shape[:-1][: max(mask.shape.rank or 2, 2)]
+        ):
             raise ValueError(
                 f"The mask of {self.name} has the shape {mask.shape}, but the sequences have "
                 f"{self.sequences.shape}. Give a mask of the shape (batch, steps)."
@@ -74,4 +67,4 @@ class RecurrentCall:
 
 def where_rows(mask: tf.Tensor, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
     """Takes the batch rows that `mask` flags from `new`, and the others from `old`."""
-    return tf.where(mask[(slice(None),) + (tf.newaxis,) * (new.shape.rank - 1)], new, old)
+    return tf.where(mask[(..., *[tf.newaxis] * (new.shape.rank - mask.shape.rank))], new, old)

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from tf_memsave import _internals
 from tf_memsave._replay.recompute import recompute
 
 
@@ -55,6 +56,11 @@ class Recompute(keras.layers.Wrapper):
         if (shapes or named_shapes) and not self.layer.built:
             self.layer.build(*shapes, **named_shapes)
 
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        # Saving marks an object as shared when it sees it again, too late for an earlier wrapper.
+        return {**config, "layer": keras.saving.serialize_keras_object(self.layer)}
+
     def get_build_config(self) -> dict[str, Any] | None:
         return {"layer": self.layer.get_build_config()} if self.built else None
 
@@ -67,8 +73,10 @@ class Recompute(keras.layers.Wrapper):
         return self.layer.compute_output_shape(*shapes, **named_shapes)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        # The results of `layer` belong to its own node; the wrapper's node needs new ones.
-        return keras.tree.map_structure(_unattached, self.layer(*args, **kwargs))
+        outputs = self.layer(*args, **kwargs)
+        # This call is the wrapper's. A loaded model finds the layer's own calls by their number.
+        _internals.forget_last_call(self.layer)
+        return keras.tree.map_structure(_unattached, outputs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
         return self.layer.compute_mask(inputs, previous_mask)

@@ -10,6 +10,7 @@ from tf_memsave._kernels.stack import StackKernel
 from tf_memsave._loops import placement
 from tf_memsave._loops.engine import make_loop, run_loop
 from tf_memsave._loops.kernel import Inputs, Tensors
+from tf_memsave._loops.shapes import dimensions
 from tf_memsave.layers._call import RecurrentCall, Results, where_rows
 
 
@@ -45,6 +46,7 @@ def uses_cudnn(call: RecurrentCall, configs: tuple[CellConfig, ...] | None) -> b
 def run_tuned(call: RecurrentCall, configs: tuple[CellConfig, ...], on_cudnn: bool) -> Results:
     constants = keras_cells.constants_of(call.layer.cell, bool(call.training))
     _check_shapes(call)
+    call.state = [_for_batch(call, state) for state in call.state]
     if not on_cudnn:
         return _run(call, StackKernel, configs, constants)
     if call.mask is None:
@@ -100,3 +102,16 @@ def _check_shapes(call: RecurrentCall) -> None:
             f"{call.name} got an initial_state of the shapes {[tuple(s) for s in shapes]}. "
             f"Give {len(widths)} of the shape (batch, units), with units {widths}."
         )
+
+
+def _for_batch(call: RecurrentCall, state: tf.Tensor) -> tf.Tensor:
+    """Keras broadcasts a state of one row."""
+    batch = call.sequences.shape[0]
+    if state.shape[0] == 1 and batch != 1:
+        return tf.repeat(state, dimensions(call.sequences)[0], axis=0)
+    if not state.shape[:1].is_compatible_with([batch]):
+        raise ValueError(
+            f"The initial_state of {call.name} has the shape {state.shape}, but the batch size "
+            f"is {batch}. Give it one row for each sequence."
+        )
+    return state
