@@ -185,7 +185,7 @@ class CudnnTest(StandInTest):
         ({"use_cudnn": True}, True),
     )
     def test_it_is_used_where_keras_would_use_it(self, options, is_used):
-        layer = ms.layers.LSTM(2, **options)
+        layer = ms.layers.LSTM(2, segment_length=2, **options)
         with pretend_gpu():
             graph = tf.function(layer).get_concrete_function(tf.ones([1, 2, 1])).graph
         self.assertEqual("CudnnRNNV3" in {n.op for n in nodes_of(graph.as_graph_def())}, is_used)

@@ -55,6 +55,13 @@ class InternalsTest(absltest.TestCase):
         self.assertEqual(resumed.gradient(square, x), 6)
         self.assertIsNone(stopped.gradient(cube, x))
 
+    def test_forget_last_call(self):
+        layer, inputs = keras.layers.Dense(1), keras.Input([1])
+        layer(keras.Input([1]))
+        _internals.forget_last_call(layer)
+        layer(inputs)
+        self.assertIs(layer.input, inputs)
+
     def test_eager_device(self):
         with tf.device("/CPU:0"):
             self.assertEndsWith(_internals.eager_device(), "CPU:0")

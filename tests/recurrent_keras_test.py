@@ -92,7 +92,7 @@ class FitTest(parameterized.TestCase):
             model, _ = model_of(
                 library, name, kernel_constraint=constraint, kernel_regularizer="l2"
             )
-            x = support.make_input(name, 9, "float32", batch=5).numpy()
+            x = support.make_input(name, 19, "float32", batch=5).numpy()
             model.compile(keras.optimizers.SGD(0.3), "mse", jit_compile=jit_compile)
             model.fit(x, np.ones([5, support.UNITS]), 3, epochs=2, shuffle=False, verbose=0)
             return model.weights

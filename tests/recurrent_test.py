@@ -82,7 +82,13 @@ class SameNumbersTest(parameterized.TestCase):
         ),
     )
     def test_unrolled(self, kind, mode, options):
-        compare(kind, mode, 5, unroll=True, **{"segment_length": 2, **options})
+        compare(
+            kind,
+            mode,
+            17 if "segment_length" in options else 5,
+            unroll=True,
+            **{"segment_length": 2, **options},
+        )
 
     @parameterized.parameters(
         ("graph", "45%"),
@@ -240,6 +246,14 @@ class TracesTest(parameterized.TestCase):
             return set(traces._traces)
 
         self.assertEqual(train([7, 9]), train([10, 15, 23, 42]))
+
+    @parameterized.parameters((2, 512, False), (16, 8, False), (16, 512, True), (17, 8, True))
+    def test_only_short_narrow_layers_keep_the_stock_loop(self, steps, units, uses_engine):
+        traced = tf.function(ms.layers.SimpleRNN(units, recurrent_initializer="zeros"))
+        graph = traced.get_concrete_function(tf.TensorSpec([None, steps, 1])).graph
+        self.assertEqual(
+            any("memsave_loop" in op.name for op in graph.get_operations()), uses_engine
+        )
 
     def test_an_unrolled_layer_has_no_loop(self):
         def loops(unroll):

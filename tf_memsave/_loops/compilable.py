@@ -34,8 +34,6 @@ _STRUCTURAL = _names("""
     Placeholder Pow Prod Range Reshape ReverseV2 Roll Slice Softmax Split SplitV Squeeze
     StridedSlice StridedSliceGrad Sum Tile Transpose Unpack
 """)
-_EXTREMES = _names("Max Maximum Min Minimum")
-_USES_OF_A_SHIFT = _names("IsFinite Select SelectV2 Shape StopGradient ZerosLike")
 _DTYPES = frozenset({tf.bool, tf.int32, tf.int64, tf.float16, tf.bfloat16, tf.float32, tf.float64})
 
 
@@ -48,7 +46,7 @@ def is_safe(ops: Sequence[tf.Operation]) -> bool:
         if op.type in _SHAPE:
             continue
         data = [tensor for tensor in op.inputs if tensor.op in from_data]
-        if data and (op.type == "Range" or _may_drop_nan(op)):
+        if data and op.type == "Range":
             return False
         is_structural = op.type in _STRUCTURAL and not any(x.dtype.is_integer for x in data)
         if not (is_structural or op.type in _ELEMENTWISE or _divides_by_constant(op)):
@@ -64,16 +62,3 @@ def _divides_by_constant(op: tf.Operation) -> bool:
         return False
     divisor = tf.get_static_value(op.inputs[1])
     return divisor is not None and bool(np.all(divisor != 0))
-
-
-def _may_drop_nan(op: tf.Operation) -> bool:
-    """XLA's maximum of NaN and a number may be the number.
-
-    That does no harm to the shift of a log-sum-exp, where the NaN also arrives by another way.
-    """
-    if op.type not in _EXTREMES or not op.outputs[0].dtype.is_floating:
-        return False
-    users = {user.type for user in op.outputs[0].consumers()}
-    return not (
-        op.type == "Max" and users & {"IsFinite", "StopGradient"} and users <= _USES_OF_A_SHIFT
-    )

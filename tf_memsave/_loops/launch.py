@@ -46,6 +46,7 @@ def as_arguments(loop: Loop, plan: Plan) -> Plan:
     simple: dict[str, Any] = {"lanes": plan.lanes}
     for case in (
         {"kept": 0},
+        {"kept": 1},
         {"slots": 0},
         {"segment": 1} if loop.kernel.longest_segment == 1 else {},
         {"block": 1, "stride": 1, "longer": 0},

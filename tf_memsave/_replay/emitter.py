@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave import _internals
-from tf_memsave._replay import operations, randomness, variables
+from tf_memsave._replay import extremes, operations, randomness, variables
 from tf_memsave._replay.gradients import Gradient, as_list
 
 
@@ -146,6 +146,8 @@ class Emitter:
             results = self._emit_branch(op, inputs)
         elif op.type in operations.LOOPS:
             results = self._emit_loop(op, inputs)
+        elif op.type in extremes.OPS and _internals.in_xla_context():
+            results = [extremes.keeping_nan(operations.clone(op, inputs))]
         elif op.type in randomness.TWINS and SEED in self.store:
             sample, self.store[SEED] = randomness.draw(op, inputs, self.store[SEED])
             results = [sample]

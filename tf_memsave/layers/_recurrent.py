@@ -1,5 +1,6 @@
 """Keras' recurrent layers, with their names, arguments and weight files, on the loop engine."""
 
+import math
 from typing import Any
 
 import keras
@@ -12,6 +13,8 @@ from tf_memsave._schedule.budget import BudgetLike
 from tf_memsave.layers._inner_loop import checkpointed_inner_loop
 
 _register = keras.saving.register_keras_serializable(package="tf_memsave")
+_FEW_STEPS = 16
+_FEW_VALUES_A_ROW = 1024
 
 
 class _Checkpointed(keras.layers.RNN):
@@ -75,8 +78,8 @@ class _Checkpointed(keras.layers.RNN):
     def inner_loop(
         self, sequences: tf.Tensor, initial_state: Any, mask: Any, training: Any = False
     ) -> Any:
-        if _internals.in_save_context():
-            # A SavedModel gets Keras' own loop, which any runtime can serve and convert.
+        # A SavedModel gets Keras' own loop, which any runtime can serve and convert.
+        if _internals.in_save_context() or self._is_too_short(sequences, initial_state):
             return super().inner_loop(sequences, initial_state, mask, training)
         try:
             return checkpointed_inner_loop(
@@ -86,6 +89,15 @@ class _Checkpointed(keras.layers.RNN):
             # Keras would reuse this call's dropout masks in the next one.
             _internals.reset_dropout_masks(self)
             raise
+
+    def _is_too_short(self, sequences: tf.Tensor, initial_state: Any) -> bool:
+        """Whether there is no memory to save, and too little work to repay a kernel's launch."""
+        steps = sequences.shape[1]
+        if self._options != LoopOptions() or tf.executing_eagerly() or steps is None:
+            return False
+        shapes = [tf.TensorShape(state.shape) for state in keras.tree.flatten(initial_state)]
+        per_row = sum(shape[1:].num_elements() or math.inf for shape in shapes)
+        return steps <= 2 or (steps <= _FEW_STEPS and steps * per_row <= _FEW_VALUES_A_ROW)
 
     def get_config(self) -> dict[str, Any]:
         return {
