@@ -73,8 +73,8 @@ def _masks(cell: Any, training: bool) -> tuple[Tensors, Tensors]:
     masks = cell.get_dropout_mask(None), cell.get_recurrent_dropout_mask(None)
     # The gated cells ignore a rate of one.
     rates = (cell.dropout, cell.recurrent_dropout) if hasattr(cell, "implementation") else (0, 0)
-    for_input, recurrent = (
+    used: list[Tensors] = [
         [] if mask is None or rate == 1 else tf.nest.flatten(mask)
         for mask, rate in zip(masks, rates)
-    )
-    return for_input, recurrent if getattr(cell, "implementation", 1) == 1 else []
+    ]
+    return used[0], used[1] if getattr(cell, "implementation", 1) == 1 else []

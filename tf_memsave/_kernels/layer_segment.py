@@ -49,7 +49,8 @@ def through_time(
     def step(t: Index, d_state: Tensors) -> Any:
         if d_hs is not None:
             d_state = [d_state[0] + rows_at(t, d_hs), *d_state[1:]]
-        d_before, d_projected = cell.step_backward(*rows_at(t, (hs_before, hs, saved)), d_state)
+        h_before, h, saved_now = rows_at(t, (hs_before, hs, saved))
+        d_before, d_projected = cell.step_backward(h_before, h, saved_now, d_state)
         *d_before, d_projected = keep_where_masked(
             _mask_at(segment, t), [*d_before, d_projected], [*d_state, tf.zeros_like(d_projected)]
         )

@@ -34,8 +34,8 @@ def run_online(
             most_steps = int(UNLIMITED) if most_steps is None else most_steps
             limits = Limits(
                 sizes,
-                budget and budget.size,
-                budget and budget.share,
+                budget.size if budget else None,
+                budget.share if budget else None,
                 most_steps,
                 loop.control.swap is not None,
                 options.segment_length,

@@ -66,7 +66,8 @@ def scan(
             "unroll=True needs the length at trace time, but it is unknown. Give xs a static "
             "first dimension, pass length as an int, or set unroll=False."
         )
-    name, y_structure = "the step of scan", []
+    name = "the step of scan"
+    y_structure: list[Any] = []
 
     def flat_step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
         result = converted(step)(nests.pack(init, carry), nests.pack(xs, x))

@@ -147,7 +147,7 @@ class Emitter:
         elif op.type in operations.LOOPS:
             results = self._emit_loop(op, inputs)
         elif op.type in extremes.OPS and _internals.in_xla_context():
-            results = [extremes.keeping_nan(operations.clone(op, inputs))]
+            results = [extremes.keeping_nan(self._emit_plain(op, inputs)[0].op)]
         elif op.type in randomness.TWINS and SEED in self.store:
             sample, self.store[SEED] = randomness.draw(op, inputs, self.store[SEED])
             results = [sample]

@@ -62,7 +62,7 @@ class _Checkpointed(keras.layers.RNN):
         if shape.rank is None:
             return
         name = f'{type(self).__name__} "{self.name}"'
-        rank = getattr(keras.tree.flatten(self.input_spec)[0], "ndim", None)
+        rank = getattr(keras.tree.flatten(self.input_spec)[0], "ndim", None) or 0
         if shape.rank < 3 or (rank and shape.rank != rank):
             axes = "features" if (rank or 3) == 3 else f"and {rank - 2} axes of space and channels"
             raise ValueError(
