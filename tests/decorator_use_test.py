@@ -1,5 +1,6 @@
 """Where the decorator may stand, what its options do, and what it says."""
 
+import tempfile
 import threading
 import warnings
 
@@ -116,6 +117,61 @@ class PlacementTest(parameterized.TestCase):
             return lambda x: (tf.random.normal([2]), plain(x + noise() + 2 * noise()))
 
         assert_same_when_rewritten(make_step, normal(*X))
+
+    def test_a_nested_function_passes_on_no_keras_mask(self):
+        def make_step():
+            embed, model = keras.layers.Embedding(5, 8, mask_zero=True), mlp()
+            pool = keras.layers.GlobalAveragePooling1D()
+            embedded, pooled = tf.function(lambda i: embed(i)), tf.function(lambda h: pool(h))
+            return lambda i: gradient_step(model)(pool(embedded(i)) + pooled(embed(i)))
+
+        assert_same_when_rewritten(make_step, tf.constant([[1, 2, 0, 0]] * 256))
+
+    def test_a_tape_tells_apart_the_tensors_of_a_nested_function(self):
+        @tf.function
+        def partial_derivative(a, b):
+            with tf.GradientTape() as tape:
+                tape.watch(a)
+                product = a * b
+            return tape.gradient(product, a)
+
+        def make_step():
+            model = mlp()
+
+            def step(x):
+                with tf.GradientTape() as tape:
+                    h = model(x)
+                    same = tf.function(lambda: h)()
+                    loss = h * h + same
+                return tape.gradient(loss, [same, model.weights]), partial_derivative(x, x)
+
+            return step
+
+        assert_same_when_rewritten(make_step, normal(*X))
+
+    def test_a_nested_function_returns_a_variables_value(self):
+        def make_step():
+            plain, count = gradient_step(mlp()), keras.Variable(1.0)
+            read = tf.function(lambda: count)
+
+            def step(x):
+                before = read()
+                count.assign_add(1.0)
+                return plain(x * before)
+
+            return step
+
+        assert_same_when_rewritten(make_step, normal(*X))
+
+    def test_a_loaded_function_keeps_its_defaults(self):
+        module = tf.Module()
+        module.scaled = tf.function(lambda x, scale=2: scale * x)
+        module.scaled(normal(*X))
+        with tempfile.TemporaryDirectory() as folder:
+            tf.saved_model.save(module, folder)
+            loaded = tf.saved_model.load(folder)
+        plain = gradient_step(mlp())
+        assert_same_when_rewritten(lambda: lambda x: plain(loaded.scaled(x)), normal(*X))
 
     def test_a_nested_compiled_step_is_rewritten_without_changing_it_for_others(self):
         plain, x = gradient_step(mlp()), normal(*X)

@@ -24,6 +24,7 @@ _ENTRY_POINTS = {
     f"tf_memsave.{name}" for name in ("_cli", "_convert", "_decorator", "_hooks", "_inspect")
 }
 _STOCK_LOOP_OWNERS = (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)
+_RETURNED_AS_TENSORS = (np.ndarray, np.generic, int, float, str, tf.Variable, keras.Variable)
 
 _lock = threading.Lock()
 _users = 0
@@ -111,6 +112,8 @@ def _call_function(
     trace: tracing.Trace, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Traces the body of a nested `tf.function` into the step, where the planner can see it."""
+    if hasattr(function, "concrete_functions"):  # It is loaded, and has no Python body.
+        return original(function, *args, **kwargs)
     graph = tf.compat.v1.get_default_graph()
     starts_xla = _internals.asks_for_xla(function) and not _internals.is_compiled_by_xla(graph)
     if starts_xla or _internals.function_attributes(function):
@@ -121,9 +124,21 @@ def _call_function(
         args, kwargs = _converted((args, kwargs), np.ndarray | np.generic)
     else:
         args, kwargs = _fitted_to_signature(function, args, kwargs)
+    args, kwargs = _across_call((args, kwargs))
     with _internals.own_op_seeds(graph):
         result = _internals.body_of(function)(*args, **kwargs)
-    return _converted(result, np.ndarray | np.generic | bool | int | float | str | tf.Variable)
+    return _across_call(_converted(result, _RETURNED_AS_TENSORS))
+
+
+def _across_call(structure: Any) -> Any:
+    """A call passes on new tensors: they carry no Keras mask, and a tape tells them apart."""
+
+    def renewed(leaf: Any) -> Any:
+        # The uses of a variable are ordered by its handle, which must therefore stay the same.
+        is_data = isinstance(leaf, tf.Tensor) and leaf.dtype != tf.resource
+        return tf.identity(leaf) if is_data else leaf
+
+    return tf.nest.map_structure(renewed, structure)
 
 
 def _converted(structure: Any, types: Any) -> Any:
