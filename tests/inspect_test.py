@@ -141,6 +141,21 @@ class CommandTest(absltest.TestCase):
         self.assertLess(data["peak_bytes_after"], data["peak_bytes_before"] / 2)
         self.assertIn("a&gt;b at batch 256", page.read_text(encoding="utf-8"))
 
+    def test_a_loss_that_takes_labels_is_given_labels(self):
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(5)])
+        model.compile("sgd", ms.losses.LinearCrossEntropy())
+        model.save(self.path)
+        status, output = self.run_command()
+        self.assertEqual(status, 0, output)
+        self.assertNotIn("stands in", output)
+
+    def test_mixed_precision_with_a_penalty_and_no_loss(self):
+        layer = keras.layers.Dense(4, dtype="mixed_float16", activity_regularizer="l2")
+        keras.Sequential([keras.Input((4,)), layer]).save(self.path)
+        status, output = self.run_command()
+        self.assertEqual(status, 0, output)
+        self.assertIn("stands in", output)
+
     def test_a_budget(self):
         mlp(4).save(self.path)
         self.assertRegex(

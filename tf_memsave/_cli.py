@@ -144,7 +144,8 @@ def _training_step(
             outputs = model(x, training=True)
             if y is None:
                 squares = [tf.cast(t, tf.float32) ** 2 for t in keras.tree.flatten(outputs)]
-                loss = sum(map(tf.reduce_mean, squares)) + sum(model.losses)
+                penalties = [tf.cast(t, tf.float32) for t in model.losses]
+                loss = sum(map(tf.reduce_mean, [*squares, *penalties]))
             else:
                 loss = model.compute_loss(x, y, outputs)
         gradients = tape.gradient(loss, model.trainable_weights)
@@ -170,6 +171,15 @@ def _target_specs(model: keras.Model, inputs: Any) -> tf.TensorSpec | None:
     if loss is None or keras.tree.is_nested(loss) or keras.tree.is_nested(output):
         return None
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    if "sparse" in name.lower():
-        return tf.TensorSpec(output.shape[:-1], tf.int32)
-    return tf.TensorSpec(output.shape, tf.float32)
+    labels, values = tf.TensorSpec(output.shape[:-1], tf.int32), tf.TensorSpec(output.shape)
+    candidates = [labels] if "sparse" in name.lower() else [values, labels]
+    return next((spec for spec in candidates if _accepts(loss, spec, values)), None)
+
+
+def _accepts(loss: Any, targets: tf.TensorSpec, outputs: tf.TensorSpec) -> bool:
+    function = tf.function(lambda y, z: keras.losses.get(loss)(y, z), autograph=False)
+    try:
+        function.get_concrete_function(targets, outputs)
+    except (TypeError, ValueError):
+        return False
+    return True
