@@ -149,6 +149,10 @@ class SameNumbersTest(parameterized.TestCase):
             )
         )
 
+    def test_a_short_unrolled_layer_zeroes_the_right_steps(self):
+        options = {"go_backwards": True, "zero_output_for_mask": True, "return_sequences": True}
+        compare("SimpleRNN", steps=5, masked=True, unroll=True, segment_length=None, **options)
+
     def test_a_state_with_no_batch_axis(self):
         class Clock(keras.Layer):
             state_size = output_size = 2

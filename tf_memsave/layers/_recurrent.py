@@ -80,7 +80,7 @@ class _Checkpointed(keras.layers.RNN):
     ) -> Any:
         # A SavedModel gets Keras' own loop, which any runtime can serve and convert.
         if _internals.in_save_context() or self._is_too_short(sequences, initial_state):
-            return super().inner_loop(sequences, initial_state, mask, training)
+            return self._stock_loop(sequences, initial_state, mask, training)
         try:
             return checkpointed_inner_loop(
                 self, sequences, initial_state, mask, training, self._options
@@ -90,10 +90,21 @@ class _Checkpointed(keras.layers.RNN):
             _internals.reset_dropout_masks(self)
             raise
 
+    def _stock_loop(self, *args: Any) -> Any:
+        unroll: bool = self.unroll
+        # Unrolled, Keras zeroes the outputs of the wrong steps when it goes backwards.
+        self.unroll: bool = unroll and not (self.go_backwards and self.zero_output_for_mask)
+        try:
+            return super().inner_loop(*args)
+        finally:
+            self.unroll = unroll
+
     def _is_too_short(self, sequences: tf.Tensor, initial_state: Any) -> bool:
         """Whether there is no memory to save, and too little work to repay a kernel's launch."""
         steps = sequences.shape[1]
         if self._options != LoopOptions() or tf.executing_eagerly() or steps is None:
+            return False
+        if placement.has_gpu():  # There Keras' loop refuses masks that ours takes.
             return False
         shapes = [tf.TensorShape(state.shape) for state in keras.tree.flatten(initial_state)]
         per_row = sum(shape[1:].num_elements() or math.inf for shape in shapes)
