@@ -10,6 +10,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import tf_memsave as ms
+from tests.replicas import two_replicas
 from tests.steps import assert_close, gradient_step, mlp, normal, recomputed_ops
 
 X, Y = (np.asarray(normal(320, 8, seed=seed)) for seed in range(2))
@@ -68,7 +69,7 @@ class ConvertTest(parameterized.TestCase):
     def test_under_a_mirrored_strategy(self):
         results = []
         for prepare in (lambda model: model, ms.convert):
-            with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+            with two_replicas().scope():
                 model = prepare(mlp(8))
                 model.compile("sgd", "mse")
             results.append(fit(model, 320))

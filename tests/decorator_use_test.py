@@ -10,6 +10,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import tf_memsave as ms
+from tests.replicas import two_replicas
 from tests.steps import (
     assert_close,
     assert_same_when_rewritten,
@@ -356,7 +357,7 @@ class MirroredTest(parameterized.TestCase):
         return step, x, np.concatenate([np.ravel(weight) for weight in model.get_weights()])
 
     def test_outside_and_inside_run(self):
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        strategy = two_replicas()
         *_, expected = self.train(strategy, lambda run, step: tf.function(run(step)))
         for name, arrange in {
             "outside": lambda run, step: tf.function(ms.checkpoint_gradients(run(step))),

@@ -12,6 +12,7 @@ from absl.testing import absltest
 import tf_memsave as ms
 from tests import memory_probe
 from tests import recurrent_support as support
+from tests.replicas import two_replicas
 
 
 def train(strategy, checkpointed):
@@ -69,7 +70,7 @@ class DistributeTest(absltest.TestCase):
         cls.expected = train(tf.distribute.get_strategy(), checkpointed=False)
 
     def test_mirrored(self):
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        strategy = two_replicas()
         support.assert_same(train(strategy, checkpointed=True), self.expected)
 
     def test_two_workers_on_loopback(self):

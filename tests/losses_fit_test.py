@@ -11,6 +11,7 @@ from absl.testing import absltest, parameterized
 
 import tf_memsave as ms
 from tests import memory_probe
+from tests.replicas import two_replicas
 
 CLASSES = 13
 WORDS = np.random.default_rng(0).integers(CLASSES, size=(6, 8))
@@ -73,7 +74,7 @@ class FitTest(parameterized.TestCase):
             self.assert_trains_like_stock(make_model, **options)
 
     def test_trains_like_stock_on_two_replicas(self):
-        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        with two_replicas().scope():
             self.assert_trains_like_stock(dense_model)
 
     def test_other_logits_are_right_with_a_warning(self):

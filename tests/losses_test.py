@@ -8,6 +8,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import tf_memsave as ms
+from tests.replicas import two_replicas
 
 BATCH, STEPS, WIDTH, CLASSES = 3, 7, 4, 11
 REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None)
@@ -172,7 +173,7 @@ class LinearCrossEntropyTest(parameterized.TestCase):
         )
 
     def test_replicas_share_the_mean(self):
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        strategy = two_replicas()
         losses = strategy.run(lambda: ms.losses.linear_cross_entropy(**problem()))
         np.testing.assert_allclose(strategy.reduce("SUM", losses, None), stock(**problem()), 1e-6)
 

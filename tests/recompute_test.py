@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 import gc
 import tempfile
 import weakref
@@ -15,6 +14,7 @@ from absl.testing import absltest, parameterized
 import tf_memsave as ms
 from benchmarks.recompute_cases import MODES, SAME, compare, observe
 from benchmarks.recompute_examples import dense, seeded, stack, total, training, weight
+from tests.replicas import two_replicas
 from tf_memsave import _internals
 from tf_memsave._replay import gradients
 
@@ -253,12 +253,6 @@ def convolution_and_complex_numbers(wrap):
         return tf.concat([tf.math.top_k(right, 2).values, left], axis=1)
 
     return twice(wrap, fn, [kernel])
-
-
-@functools.cache
-def two_replicas():
-    """One for all tests: the collectives of two strategies would share their keys."""
-    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
 
 
 def synchronised_batch_normalisation(wrap):
