@@ -66,7 +66,6 @@ CASES = {
     "eager": lambda: stack("eager"),
     "tape outside": lambda: stack("tape outside"),
     "xla": lambda: stack("xla"),
-    "budget": lambda: stack(memory_budget="6MiB"),
     "two layers": two_lstms,
     "static": lambda: two_lstms(unroll=True),
     "general": lambda: stack(cell=support.DoubledLSTMCell),
@@ -74,7 +73,6 @@ CASES = {
         lambda move, a: ms.scan(lambda a, _: (move(a), None), a, length=1000)[0]
     ),
     "while": swing_while,
-    "while budget": lambda: swing_while(memory_budget="4MiB"),
 }
 
 
@@ -111,9 +109,10 @@ class MemoryTest(parameterized.TestCase):
         # The carry alone, at every step, would be 62 MiB.
         self.assertLess(self.peaks[case], 20)
 
-    @parameterized.parameters(("budget", 6), ("while budget", 4))
-    def test_a_budget_is_held(self, case, mib):
-        self.assertLess(self.peaks[case], 1.1 * mib)
+    @parameterized.parameters((stack, 6), (swing_while, 4))
+    def test_a_budget_is_held(self, make, mib):
+        # A process of its own: the heap that other cases leave behind blurs a few MiB.
+        self.assertLess(memory_probe.peak_mib(make, memory_budget=f"{mib}MiB"), 1.1 * mib)
 
 
 if __name__ == "__main__":

@@ -94,6 +94,7 @@ class CudnnKernel(StackKernel):
     """
 
     lanes = 1
+    is_compiled = False
 
     def layout(self, inputs: Inputs) -> Layout:
         sizes, shapes = super().layout(inputs)

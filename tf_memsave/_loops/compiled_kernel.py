@@ -22,6 +22,7 @@ class CompiledKernel(Kernel):
 
     longest_segment = 256
     lanes = 2
+    is_compiled = True
 
     @property
     def key(self) -> "CompiledKernel":

@@ -1,13 +1,15 @@
 """Runs a kernel over a known number of steps: plans, sweeps forward, and sets the gradient."""
 
+import dataclasses
+
 import tensorflow as tf
 
 from tf_memsave import _internals
-from tf_memsave._loops import footprint, placement
+from tf_memsave._loops import footprint, placement, whole_sweeps
 from tf_memsave._loops.control import Control
 from tf_memsave._loops.gradient import differentiable
 from tf_memsave._loops.kernel import Index, Inputs, Kernel, Tensors
-from tf_memsave._loops.launch import as_arguments, launch, shares_traces
+from tf_memsave._loops.launch import launch_sweep, shares_traces
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave._loops.planning import choose_plan, make_planner
 from tf_memsave._loops.shapes import known
@@ -36,18 +38,24 @@ def run_loop(
         inputs = in_this_graph(inputs)
         infers = tf.executing_eagerly() and not _internals.is_any_tape_active()
         with _internals.stop_recording():
-            layout = loop.kernel.layout(inputs._replace(xs=first_slices(loop.order, inputs.xs)))
+            step_inputs = inputs._replace(xs=first_slices(loop.order, inputs.xs))
+            layout = loop.kernel.layout(step_inputs)
             longest = loop.kernel.longest_segment
             if loop.control.unrolled:
                 longest = min(longest, _LONGEST_UNROLLED_SEGMENT)
             planner = make_planner(steps, layout.sizes, longest, loop.control.swap is not None)
-            plan = _plan(loop, planner, options, _subject(loop, inputs, steps, name))
-            plan = _without_backward(plan) if infers else plan
+            subject = _subject(loop, inputs, steps, name)
+            plan = _plan(loop, planner, options, subject)
+            if infers:
+                plan = _without_backward(plan)
+            elif whole_sweeps.are_worth_compiling(loop, planner, options, plan, step_inputs):
+                loop = dataclasses.replace(loop, compiles_sweeps=True)
+                plan = _plan(loop, planner, options, subject)
             shapes = layout.output_shapes
-            if shares_traces(loop):
+            if shares_traces(loop) and not loop.compiles_sweeps:
                 shapes = tf.nest.map_structure(tf.convert_to_tensor, shapes)
-            state, outputs, saved = launch(
-                loop, forward_sweep, as_arguments(loop, plan), inputs, shapes, sequences=inputs.xs
+            state, outputs, saved = launch_sweep(
+                loop, forward_sweep, plan, inputs, shapes, sequences=inputs.xs
             )
         for last, first in zip(state, inputs.state):
             last.set_shape(first.shape)
@@ -63,9 +71,8 @@ def in_this_graph(inputs: Inputs) -> Inputs:
 
 
 def _plan(loop: Loop, planner: Planner, options: LoopOptions, subject: str) -> Plan:
-    control = loop.control
-    lanes = 1 if control.unrolled or control.in_xla else loop.kernel.lanes
-    return choose_plan(planner, options, lanes, subject)
+    is_serial = loop.control.unrolled or loop.control.in_xla or loop.compiles_sweeps
+    return choose_plan(planner, options, 1 if is_serial else loop.kernel.lanes, subject)
 
 
 def _without_backward(plan: Plan) -> Plan:

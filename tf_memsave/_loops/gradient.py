@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_memsave import _internals
 from tf_memsave._loops.backward import backward_sweep
 from tf_memsave._loops.kernel import Gradients, Index, Inputs, Kernel, Tensors
-from tf_memsave._loops.launch import as_arguments, launch, shares_traces
+from tf_memsave._loops.launch import launch, launch_sweep, shares_traces
 from tf_memsave._loops.plain import plain_loop, second_order
 from tf_memsave._loops.shapes import known
 from tf_memsave._loops.sweep import Loop, Saved
@@ -55,9 +55,9 @@ def differentiable(
             if d is not None:
                 d.set_shape(shape)
         needed = tf.nest.map_structure(lambda a, b: bool(a and b), wanted, reached)
-        arguments = as_arguments(loop, plan), inputs, saved, d_state, d_outputs
+        arguments = plan, inputs, saved, d_state, d_outputs
         sequences = [*inputs.xs, *d_outputs]
-        found = launch(
+        found = launch_sweep(
             loop, backward_sweep, *arguments, needed._replace(state=flowing), sequences=sequences
         )
         # With no step at all, the first state is the last.

@@ -1,10 +1,13 @@
 """Runs a sweep through a trace that serves every sequence length, where that is possible."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave._loops.control import Control
 from tf_memsave._loops.kernel import Tensors
 from tf_memsave._loops.shapes import is_known_to_be
 from tf_memsave._loops.sweep import Loop
@@ -32,17 +35,27 @@ def launch(loop: Loop, fn: Callable[..., Any], *args: Any, sequences: Tensors) -
         step_shape = loop.order.without_time(tensor.shape.as_list())
         return tf.TensorShape(loop.order.with_time(step_shape, None))
 
-    def bound(*args: Any) -> Any:
-        return fn(loop, *args)
-
-    bound.__name__ = fn.__name__
-    return call_traced((fn, loop.key), bound, *args, shape_of=shape_of)
+    return call_traced((fn, loop.key), _bound(fn, loop), *args, shape_of=shape_of)
 
 
-def as_arguments(loop: Loop, plan: Plan) -> Plan:
+def launch_sweep(
+    loop: Loop, sweep: Callable[..., Any], plan: Plan, *args: Any, sequences: Tensors
+) -> Any:
+    """Returns `sweep(loop, plan, *args)`, as `launch` does."""
+    if loop.compiles_sweeps:
+        inner = dataclasses.replace(loop, control=Control(in_xla=True))
+        key, bound = (sweep, inner.key), _bound(sweep, inner)
+        return call_traced(key, bound, plan, *args, shape_of=lambda x: x.shape, compiled=True)
+    plan = _as_arguments(loop, plan) if shares_traces(loop) else plan
+    return launch(loop, sweep, plan, *args, sequences=sequences)
+
+
+def _bound(fn: Callable[..., Any], loop: Loop) -> Callable[..., Any]:
+    return functools.update_wrapper(functools.partial(fn, loop), fn)
+
+
+def _as_arguments(loop: Loop, plan: Plan) -> Plan:
     """Makes tensors of the counts, but for the few values that make a trace simpler."""
-    if not shares_traces(loop):
-        return plan
     simple: dict[str, Any] = {"lanes": plan.lanes}
     for case in (
         {"kept": 0},

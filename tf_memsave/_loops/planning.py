@@ -59,7 +59,8 @@ def choose_plan(planner: Planner, options: LoopOptions, lanes: int, subject: str
     if budget.share is None:
         size = xp.real(budget.size)
     else:
-        size = xp.ceil(budget.share * planner.without_checkpointing())
+        everything = planner.without_checkpointing(lanes if budget.share >= 1 else 1)
+        size = xp.ceil(budget.share * everything)
         size = forgiving(size, planner.smallest_budget(), xp)
     size = checked_budget(budget, size, planner.smallest_budget(), subject)
     return planner.within(size, lanes if xp is NUMPY and planner.affords_two_lanes(size) else 1)

@@ -19,6 +19,7 @@ class Loop:
     kernel: Kernel
     order: Order
     control: Control
+    compiles_sweeps: bool = False
 
     @property
     def key(self) -> Hashable:

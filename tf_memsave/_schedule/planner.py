@@ -32,7 +32,9 @@ class Planner:
 
     def by_default(self, lanes: int = 1) -> Plan:
         """One recomputation in square-root memory, or none where that would save little."""
-        xp, segment = self.xp, self._efficient_segment()
+        xp = self.xp
+        # One lane may take the room of two.
+        segment = self._efficient_segment(2 * _EFFICIENT_SEGMENT_BYTES / lanes)
         segments, reserve = self._segments(segment), self._reserve(segment)
         block = xp.maximum(xp.floor(xp.sqrt(segments * self._stored / lanes / reserve) + 0.5), 1.0)
         intervals = xp.ceil(segments / block)
@@ -71,9 +73,9 @@ class Planner:
         roomy = budget >= 4 * extra + 2 * self.smallest_budget()
         return roomy & ((budget < everything) | (budget >= everything + extra))
 
-    def without_checkpointing(self) -> Number:
+    def without_checkpointing(self, lanes: int = 1) -> Number:
         segment = self._efficient_segment()
-        return self._segments(segment) * self._reserve(segment) + self._working(segment)
+        return self._segments(segment) * self._reserve(segment) + lanes * self._working(segment)
 
     def smallest_budget(self) -> Number:
         """Memory logarithmic in the length. With less, time would grow as a power of it."""
@@ -104,11 +106,11 @@ class Planner:
         half = self.xp.ceil(self.xp.log(self.steps + 2) / math.log(4))
         return half * (self._stored + self.sizes.checkpoint)
 
-    def _efficient_segment(self) -> Number:
+    def _efficient_segment(self, room: float = _EFFICIENT_SEGMENT_BYTES) -> Number:
         xp, lengths = self.xp, self._lengths
         # Each segment also pays for the fixed temporaries, so it should outweigh them.
-        room = xp.maximum(2 * self.sizes.fixed, _EFFICIENT_SEGMENT_BYTES)
-        small = lengths * (self.sizes.reserve + self.sizes.working) <= room
+        most = xp.maximum(2 * self.sizes.fixed, room)
+        small = lengths * (self.sizes.reserve + self.sizes.working) <= most
         # Its temporaries should stay well below the reserves of the whole loop.
         short = (lengths < 2 * self.steps) & (lengths <= xp.maximum(self.steps / 16, 32.0))
         return xp.max(xp.where(small & short, lengths, 1.0))

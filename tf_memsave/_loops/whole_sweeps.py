@@ -1,0 +1,52 @@
+"""Decides when XLA compiles each whole sweep, rather than one segment.
+
+On a CPU, launching short segments can cost as much as their arithmetic, and their small tensors
+scatter over several MiB of the heap. A whole sweep is one launch in one buffer. But it has one
+lane, and it compiles anew for each length.
+"""
+
+import functools
+from collections.abc import Hashable
+
+import tensorflow as tf
+
+from tf_memsave._loops import placement
+from tf_memsave._loops.control import Control
+from tf_memsave._loops.kernel import Inputs
+from tf_memsave._loops.options import LoopOptions
+from tf_memsave._loops.sweep import Loop
+from tf_memsave._schedule.arithmetic import NUMPY
+from tf_memsave._schedule.plan import Plan
+from tf_memsave._schedule.planner import NEGLIGIBLE_BYTES, Planner
+
+# Later lengths share the compiled segments, which keeps the number of compiles bounded.
+_MOST_LENGTHS = 2
+
+
+def are_worth_compiling(
+    loop: Loop, planner: Planner, options: LoopOptions, plan: Plan, step_inputs: Inputs
+) -> bool:
+    """`plan` is what the loop would run segment by segment."""
+    if not loop.kernel.is_compiled or loop.control != Control() or placement.has_gpu():
+        return False
+    if planner.xp is not NUMPY or planner.without_checkpointing() <= NEGLIGIBLE_BYTES:
+        return False
+    if options.budget is not None:
+        pays = plan.lanes == 1 and plan.recomputed > 0
+    else:
+        # A graph with static shapes is made for one length anyway.
+        is_default_graph = options.segment_length is None and not tf.executing_eagerly()
+        pays = is_default_graph and loop.kernel.prefers_whole_sweeps
+    shapes = tuple(x.shape for x in tf.nest.flatten(step_inputs))
+    return pays and _admits(_compiled_lengths((loop.key, shapes)), plan.steps)
+
+
+def _admits(lengths: set[int], length: int) -> bool:
+    if len(lengths) < _MOST_LENGTHS:
+        lengths.add(length)
+    return length in lengths
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled_lengths(kind_of_loop: Hashable) -> set[int]:
+    return set()
