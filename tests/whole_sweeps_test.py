@@ -32,7 +32,7 @@ class WholeSweepsTest(parameterized.TestCase):
         ("stack", "graph", {"segment_length": None, "training": True, "dropout": 0.3}),
         ("LSTM", "graph", {"memory_budget": "30%"}),
         ("GRU", "eager", {"memory_budget": "30%"}),
-        ("subclass", "graph", {"memory_budget": "30%"}),
+        ("subclass", "graph", {"memory_budget": "12%"}),
     )
     def test_layers(self, kind, mode, options):
         support.compare(kind, mode, 131, **EVERYTHING, **options)
