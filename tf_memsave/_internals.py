@@ -93,11 +93,12 @@ def erase_from_tapes(tensor: tf.Tensor) -> None:
 
 @contextlib.contextmanager
 def resume_recording() -> Iterator[None]:
-    """Undoes an enclosing `stop_recording`, under which even a new tape would record nothing."""
+    """Lets new tapes record. They would not under `stop_recording`, or while forward mode works."""
     was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
     pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
     try:
-        yield
+        with forwardprop_util.push_forwardprop_state():
+            yield
     finally:
         if was_stopped:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()

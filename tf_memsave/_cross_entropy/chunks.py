@@ -27,6 +27,8 @@ def weighted_sum(
     projection: Projection, labels: tf.Tensor, weights: tf.Tensor, chunk_size: int | None
 ) -> tf.Tensor:
     """The sum of each row's loss times its weight. A negative label skips its row."""
+    if _internals.has_tangents([weights, *projection]):
+        return tf.reduce_sum(_plain_losses(projection, labels) * weights)
 
     # tf.recompute_grad would compute the logits twice. The gradient of a scalar is known up to a
     # factor in the forward pass, so it is taken there.
@@ -51,6 +53,8 @@ def weighted_sum(
 
 def row_losses(projection: Projection, labels: tf.Tensor, chunk_size: int | None) -> tf.Tensor:
     """Each row's loss. Only the backward pass knows the rows' weights, so it sweeps again."""
+    if _internals.has_tangents(projection):
+        return _plain_losses(projection, labels)
 
     @tf.custom_gradient
     def losses(*factors: tf.Tensor) -> tuple[tf.Tensor, Callable]:
@@ -63,6 +67,14 @@ def row_losses(projection: Projection, labels: tf.Tensor, chunk_size: int | None
         return _sweep(Projection(*factors), labels, None, chunk_size)[0], backward
 
     return losses(*projection)
+
+
+def _plain_losses(projection: Projection, labels: tf.Tensor) -> tf.Tensor:
+    """For forward mode, which gets a wrong tangent from a `tf.custom_gradient` in a graph."""
+    hidden, kernel, bias = (tf.cast(factor, projection.hidden.dtype) for factor in projection)
+    used = labels >= 0
+    chunk = Projection(tf.where(used[:, None], hidden, 0), kernel, bias)
+    return tf.where(used, _Softmax(chunk, tf.maximum(labels, 0)).losses, 0)
 
 
 def _first_order_only(gradients: list[tf.Tensor], sources: list[tf.Tensor]) -> list[tf.Tensor]:

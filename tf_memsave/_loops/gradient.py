@@ -29,9 +29,9 @@ def differentiable(
     if _internals.has_tangents(flat_inputs):
         # Forward mode keeps no history, so there is nothing to save.
         results = launch(loop, plain_loop, steps, inputs, sequences=inputs.xs)
-        return tf.nest.map_structure(
-            lambda y, like: tf.ensure_shape(y, like.shape), results, (state, outputs)
-        )
+        for result, like in zip(tf.nest.flatten(results), [*state, *outputs]):
+            result.set_shape(like.shape)
+        return results
     saved = _detached(loop, saved)
     scope = tf.get_current_name_scope()
     state_shapes = [value.shape for value in state]
@@ -130,6 +130,8 @@ def _twice_differentiable(
     if _internals.is_watched([x for x in sources if x is not None]):
         # The plain loop lists its slices in another order, so only their sum is comparable.
         gradients = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
+    # The gradient of a function's backward graph can reach only the tensors of that graph.
+    steps, inputs = tf.nest.map_structure(_in_this_graph, (steps, inputs))
     sparse = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
 
     def backward(dd_inputs: Gradients, wanted: list[bool]) -> Gradients:
@@ -155,3 +157,7 @@ def _twice_differentiable(
     for i, g in sparse.items():
         results[i] = tf.IndexedSlices(results[i], g.indices, g.dense_shape)
     return results
+
+
+def _in_this_graph(value: Any) -> Any:
+    return tf.identity(value) if tf.is_symbolic_tensor(value) else value

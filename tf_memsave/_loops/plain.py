@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave import _internals
 from tf_memsave._loops.kernel import Gradients, Index, Inputs, Tensors
 from tf_memsave._loops.shapes import known
 from tf_memsave._loops.sweep import Loop
@@ -25,6 +26,7 @@ def plain_loop(
     return state, [order.swap_time(y) for y in ys]
 
 
+@_internals.resume_recording()
 def second_order(
     loop: Loop, steps: Index, inputs: Inputs, d_results: Gradients, dd_inputs: Gradients
 ) -> Gradients:
