@@ -98,15 +98,17 @@ def main(argv=None):
     if sys.platform != "linux":
         return "The benchmarks read memory from /proc, so they need Linux."
 
-    machine = store.data["machine"] = results.describe_machine()
+    machine = results.describe_machine()
+    if not store.adopt(machine):
+        return f"{arguments.output} is from another machine or version. Choose another --output."
     done = []
     for kind in [arguments.only] if arguments.only else rows.KINDS:
         jobs = max(arguments.jobs, 1) if kind == "memory" and not machine["gpus"] else 1
         done += run(
             [row for row in chosen if kind in row.kinds], kind, store, jobs, arguments.verbose
         )
-    met = [verdict["met"] for _, entry in done for verdict in entry.get("verdicts", [])]
-    print(f"{sum(met)} of {len(met)} targets met. Wrote {report.write(arguments.output)}.")
+    verdicts = [verdict for _, entry in done for verdict in entry.get("verdicts", [])]
+    print(f"{tables.score(verdicts)} Wrote {report.write(arguments.output)}.")
     broken = {row.key for row, entry in done if not row.peer and results.is_broken(entry)}
     return f"Failed, or gave wrong gradients: {', '.join(sorted(broken))}" if broken else None
 

@@ -119,6 +119,7 @@ def _stacked_long():
     workload = Workload("lstm2-stacked-long", "recurrent:lstm2", stacked=True, steps=10_240)
     workload.stock()
     workload.stock("stock-onednn", baseline="stock", slow=True, **_ONEDNN)
+    workload.stock("recompute_grad", baseline="stock", variant="recompute_grad", slow=True)
     for name, peer in _PEERS.items():
         workload.peer(name, slow=True, **peer)
     targets, tenth = (less_memory(60), time_within(0.6)), "lstm2-stacked/ours"
@@ -138,20 +139,23 @@ def _static():
     return workload
 
 
-def _pairs(workload, cases, target):
+def _pairs(workload, cases, target, with_xla=True):
     """Times ours beside stock for each case, with oneDNN off and on."""
     for suffix, settings in (("", {}), ("-onednn", _ONEDNN)):
         for case, shape in cases.items():
             stock, shared = f"{case}-stock{suffix}", {"kinds": TIME, **shape, **settings}
             workload.stock(stock, **shared)
             workload.ours(f"{case}-ours{suffix}", target, baseline=stock, **shared)
+            if with_xla and not suffix:
+                workload.stock(f"{case}-stock-xla", baseline=stock, mode="xla", slow=True, **shared)
     return workload
 
 
 def _fit():
     shape = {"batch": 32, "steps": 128, "features": 64, "units": 256}
     workload = Workload("fit", "recurrent:two_layers", mode="fit", **shape)
-    return _pairs(workload, {"lstm": {"layer": "LSTM"}, "gru": {"layer": "GRU"}}, FIT_SPEEDUP)
+    cases = {"lstm": {"layer": "LSTM"}, "gru": {"layer": "GRU"}}
+    return _pairs(workload, cases, FIT_SPEEDUP, with_xla=False)
 
 
 def _small_rnns():
@@ -176,6 +180,8 @@ def _simulator():
     workload.stock("stock-while")
     workload.ours("while_loop", less_memory(20), baseline="stock-while")
     workload.stock(steps=10_000)
+    workload.stock("stock-onednn", baseline="stock", steps=10_000, slow=True, **_ONEDNN)
+    workload.stock("stock-xla", baseline="stock", steps=10_000, mode="xla", slow=True)
     workload.ours("scan", steps=10_000)
     tenth = workload.key("scan")
     workload.ours(

@@ -30,6 +30,17 @@ class Results:
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise ValueError(f"{path} holds no results. Choose another --output.") from None
 
+    def adopt(self, machine):
+        """Names the machine of the figures. False if those so far are from another."""
+        earlier = self.data.get("machine", machine)
+        # A peer may be installed for one run only.
+        versions = earlier["versions"] | machine["versions"]
+        merged = earlier | {"versions": machine["versions"] | earlier["versions"]}
+        if merged != machine | {"versions": versions}:
+            return False
+        self.data["machine"] = merged
+        return True
+
     def record(self, row, kind, entry):
         stored = self.data["rows"].setdefault(row.key, {})
         stored |= {"options": row.options, "baseline": row.baseline, "peer": row.peer, kind: entry}
@@ -60,9 +71,11 @@ class Judge:
             self._gradients[row.key] = gradients_path
             if reference := self._gradients.get(row.baseline):
                 entry["gradient_error"] = gradient_error(_load(gradients_path), _load(reference))
+            elif row.baseline:
+                entry["gradients_unchecked"] = True
         others = self._figures | {"baseline": baseline}
         verdicts = [t.judge(figures, others) for t in row.targets if t.kind == self._kind]
-        return entry | {"verdicts": [verdict for verdict in verdicts if verdict]}
+        return entry | {"verdicts": verdicts}
 
 
 def gradient_error(arrays, reference):

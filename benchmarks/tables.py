@@ -23,10 +23,18 @@ def machine(description):
 def summary(rows):
     """The count of targets met, and a table of the missed ones."""
     verdicts = [(key, v) for key, row in rows.items() for v in _verdicts(row)]
-    missed = [(key, v["target"], _number(v["value"])) for key, v in verdicts if not v["met"]]
-    text = f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met."
+    missed = [(k, v["target"], _number(v["value"])) for k, v in verdicts if v["met"] is False]
+    text = score([verdict for _, verdict in verdicts])
     if missed:
         text += " These are missed:\n\n" + markdown(("row", "target", "measured"), missed)
+    return text
+
+
+def score(verdicts):
+    outcomes = [verdict["met"] for verdict in verdicts]
+    text = f"{outcomes.count(True)} of {len(outcomes)} targets are met."
+    if unjudged := outcomes.count(None):
+        text += f" {unjudged} could not be judged: a row to compare with failed or did not run."
     return text
 
 
@@ -68,6 +76,8 @@ def _verdicts(row):
 
 
 def _verdict(verdict):
+    if verdict["met"] is None:
+        return f"{verdict['target']}: **not judged**"
     outcome = "met" if verdict["met"] else "**missed**"
     return f"{verdict['target']}: {outcome} ({_number(verdict['value'])})"
 
@@ -91,7 +101,7 @@ def _ratio(kind, entry):
 def _gradients(entries, label=""):
     errors = [entry["gradient_error"] for entry in entries if "gradient_error" in entry]
     if not errors:
-        return ""
+        return f"{label}**unchecked**" * any("gradients_unchecked" in entry for entry in entries)
     worst = max(errors)
     return label + (f"{worst:.0e}" if worst else "0") + " **wrong**" * (worst > GRADIENT_TOLERANCE)
 

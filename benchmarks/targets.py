@@ -26,12 +26,12 @@ class Target:
         return "time" if self.figure in TIME_FIGURES else "memory"
 
     def judge(self, own, others):
-        """The verdict on the figures `own`, or None if `others` lacks the row to compare with."""
+        """The verdict on `own`. It stays open if `others` lacks the row to compare with."""
         value = own[self.figure]
         if self.over:
             other = own if self.of == "self" else others.get(self.of)
             if other is None:
-                return None
+                return {"target": self.text, "value": None, "met": None}
             pair = (value, other[self.over])
             value = ratio(*reversed(pair)) if self.inverted else ratio(*pair)
         return {"target": self.text, "value": value, "met": self.low <= value <= self.high}

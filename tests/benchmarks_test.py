@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from benchmarks import __main__ as command
-from benchmarks import catalog, limit, plots, report, results, rows, targets, workers
+from benchmarks import catalog, limit, plots, report, results, rows, tables, targets, workers
 
 _ROWS = catalog.all_rows()
 
@@ -47,8 +47,13 @@ class JudgingTest(parameterized.TestCase):
         verdict = targets.less_memory(5).judge({"mib": mib}, {"baseline": {"mib": 100}})
         self.assertEqual((verdict["value"], verdict["met"]), (value, met))
 
-    def test_no_verdict_without_the_other_row(self):
-        self.assertIsNone(targets.time_within(1, "a/peer").judge({"seconds": 1}, {}))
+    def test_a_failed_baseline_is_not_hidden(self):
+        gradients = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "ours.npz")
+        np.savez(gradients, np.ones(1))
+        row = rows.Row("a/ours", {}, "a/stock", (targets.time_within(1),))
+        entry = results.Judge("time").entry(row, {"figures": {"seconds": 1}}, gradients)
+        self.assertRegex(tables.line(row.key, "time", entry), "unchecked.*not judged")
+        self.assertRegex(tables.score(entry["verdicts"]), "0 of 1 .* 1 could not be judged")
 
     @parameterized.parameters((0.01, 0), (0.011, 0.1), (np.nan, np.inf))
     def test_gradient_error_sees_one_small_wrong_gradient(self, small, expected):
@@ -100,6 +105,11 @@ class RunTest(absltest.TestCase):
         self.output.write_text("[1]")
         self.assertIn("holds no results", command.main(["hmm", f"--output={self.output}"]))
         self.assertEqual(self.output.read_text(), "[1]")
+
+    def test_figures_of_two_machines_are_not_mixed(self):
+        machine = results.describe_machine() | {"cores": 0}
+        self.output.write_text(json.dumps({"rows": {}, "machine": machine}))
+        self.assertIn("another machine", command.main(["hmm", f"--output={self.output}"]))
 
     def test_plots_show_the_measured_points(self):
         def row(steps, mib):
