@@ -17,8 +17,10 @@ import traceback
 import numpy as np
 
 import tf_memsave as ms
-from benchmarks import tensorflow_steps  # noqa: F401  (imported before the fork)
-from tf_memsave._measuring import host
+from benchmarks import (
+    peak,
+    tensorflow_steps,  # noqa: F401  (imported before the fork)
+)
 
 _MIB = 2**20
 _TIMEOUT_SECONDS = 1800
@@ -38,7 +40,7 @@ def take_figures(function, options, method, gradients_path):
     del results
     if method == "time":
         return {"seconds": _best_seconds(step.run), "first_call_seconds": first_call_seconds}
-    mib = (step.gpu_peak() if step.gpu_peak else host.resident_growth(step.run)) / _MIB
+    mib = (step.gpu_peak() if step.gpu_peak else peak.resident_growth(step.run)) / _MIB
     return {"mib": mib, **step.memory_figures(mib)}
 
 

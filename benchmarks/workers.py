@@ -10,7 +10,7 @@ import threading
 
 import psutil
 
-from tf_memsave._measuring import host
+from benchmarks import peak
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -26,7 +26,7 @@ class Workers(contextlib.AbstractContextManager):
         method = "measure" if row.by_measure else kind
         environment = {"TF_ENABLE_ONEDNN_OPTS": "0", **row.environment}
         if method == "memory" and row.eager_release:
-            environment |= host.EAGER_RELEASE_ENVIRONMENT
+            environment |= peak.EAGER_RELEASE_ENVIRONMENT
         request = {
             "function": row.function,
             "options": row.options,

@@ -187,22 +187,34 @@ class SameNumbersTest(parameterized.TestCase):
         ("cells", lambda: keras.layers.Bidirectional(keras.layers.RNN(keras.layers.GRUCell(4)))),
     )
     def test_stock_recurrent_layers_get_the_loop_engine(self, make_layer):
-        results, x = [], normal(3, 6, 2)
+        results, x = [], normal(3, 17, 2)
         for decorate in (lambda step: step, ms.checkpoint_gradients):
             keras.utils.set_random_seed(0)
-            model = keras.Sequential([keras.Input((6, 2)), make_layer()])
+            model = keras.Sequential([keras.Input((17, 2)), make_layer()])
             step = tf.function(decorate(gradient_step(model)))
             results.append(step(x))
         steps.assert_close(*results)
         ops = step.get_concrete_function(x).graph.get_operations()
         self.assertTrue(any("memsave_loop" in op.name for op in ops))
 
+    @parameterized.parameters(
+        (2, {}), (17, {"unroll": True, "go_backwards": True, "zero_output_for_mask": True})
+    )
+    def test_stock_layers_that_keep_their_loop(self, length, options):
+        layer = keras.layers.SimpleRNN(2, return_sequences=True, **options)
+        model = keras.Sequential([keras.Input((length, 2)), keras.layers.Masking(), layer])
+        x = normal(3, length, 2) * tf.sequence_mask([1, 2, 9], length, tf.float32)[..., None]
+        step = tf.function(ms.checkpoint_gradients(gradient_step(model)))
+        steps.assert_close(step(x), gradient_step(model)(x))
+        ops = step.get_concrete_function(x).graph.get_operations()
+        self.assertFalse(any("memsave_loop" in op.name for op in ops))
+
     def test_a_recurrent_layer_with_a_loop_of_its_own_keeps_it(self):
         class Own(keras.layers.SimpleRNN):
             def inner_loop(self, sequences, *args, **kwargs):
                 return super().inner_loop(2 * sequences, *args, **kwargs)
 
-        model, x = keras.Sequential([keras.Input((3, 2)), Own(4)]), normal(3, 3, 2)
+        model, x = keras.Sequential([keras.Input((17, 2)), Own(4)]), normal(3, 17, 2)
         with self.assertWarnsRegex(UserWarning, "No plan"):
             ours = ms.checkpoint_gradients(gradient_step(model))(x)
         steps.assert_close(ours, gradient_step(model)(x))

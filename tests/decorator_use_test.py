@@ -40,7 +40,7 @@ def marked_step(model):
 def patchable():
     recurrent = [vars(c)["inner_loop"] for c in (keras.layers.RNN, keras.layers.LSTM)]
     tracer = _internals.func_graph_module.func_graph_from_py_func
-    listeners = list(footprint.listeners)
+    listeners = list(footprint._listeners)
     return [tf.GradientTape.gradient, _internals.Function.__call__, tracer, recurrent, listeners]
 
 
@@ -315,12 +315,12 @@ class HooksTest(absltest.TestCase):
         self.assertEqual(patchable(), before)
 
     def test_leave_a_trace_on_another_thread_alone(self):
-        model = keras.Sequential([keras.Input((4, 8)), keras.layers.GRU(8), mlp()])
+        model = keras.Sequential([keras.Input((20, 8)), keras.layers.GRU(8), mlp()])
         nested = tf.function(gradient_step(model))
         plain, graphs = gradient_step(mlp()), []
 
         def trace_elsewhere():
-            spec = tf.TensorSpec([256, 4, 8])
+            spec = tf.TensorSpec([256, 20, 8])
             graphs.append(tf.function(lambda x: nested(x)).get_concrete_function(spec).graph)
 
         def step(x):

@@ -62,6 +62,28 @@ class InternalsTest(absltest.TestCase):
         layer(inputs)
         self.assertIs(layer.input, inputs)
 
+    def test_attributes_of_ops(self):
+        @tf.function
+        def function(x):
+            x = tf.custom_gradient(lambda x: (x, tf.negative))(x)
+            x = tf.function(tf.sin, jit_compile=True)(x)
+            return tf.while_loop(lambda x: x < 1, lambda x: [x + 1], [x])
+
+        ops = function.get_concrete_function(tf.ones([])).graph.get_operations()
+        for holds, op_type in (
+            (_internals.has_mapped_gradient, "IdentityN"),
+            (_internals.is_compiled_call, "PartitionedCall"),
+            (_internals.is_made_by_while_loop, "StatelessWhile"),
+        ):
+            self.assertEqual([op.type for op in ops if holds(op)], [op_type])
+
+    def test_tfp_density_methods(self):
+        import tensorflow_probability as tfp
+
+        kinds = tfp.distributions.HiddenMarkovModel, tfp.distributions.LinearGaussianStateSpaceModel
+        for name in _internals.TFP_DENSITY_METHODS:
+            self.assertTrue(any(hasattr(kind, name) for kind in kinds), name)
+
     def test_eager_device(self):
         with tf.device("/CPU:0"):
             self.assertEndsWith(_internals.eager_device(), "CPU:0")

@@ -8,9 +8,9 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import tf_memsave as ms
+from benchmarks import peak
 from tests import memory_probe
 from tests import recurrent_support as support
-from tf_memsave._measuring import host
 
 BATCH, UNITS, STEPS = 256, 32, 256
 # What autodiff needs of one LSTM layer, at the very least: four gates and two states a step.
@@ -81,7 +81,7 @@ def measure_all():
     for name, make in CASES.items():
         step = make()
         step()
-        peaks[name] = host.resident_growth(step) / 2**20
+        peaks[name] = peak.resident_growth(step) / 2**20
     print("\n" + json.dumps(peaks))
 
 
@@ -90,7 +90,7 @@ class MemoryTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
         code = "import tests.loops_memory_test as t; t.measure_all()"
-        output = memory_probe.run_python("-c", code, env=host.EAGER_RELEASE_ENVIRONMENT)
+        output = memory_probe.run_python("-c", code, env=peak.EAGER_RELEASE_ENVIRONMENT)
         cls.peaks = json.loads(output.splitlines()[-1])
 
     def test_the_probe_sees_a_run_with_no_checkpoints(self):

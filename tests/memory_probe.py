@@ -16,7 +16,7 @@ import subprocess
 import sys
 import unittest
 
-from tf_memsave._measuring import host
+from benchmarks import peak
 
 
 def peak_mib(factory, *, env=None, inter_op_threads=None, **options):
@@ -27,7 +27,7 @@ def peak_mib(factory, *, env=None, inter_op_threads=None, **options):
     """
     if sys.platform != "linux":
         raise unittest.SkipTest("Peak resident memory is read from /proc.")
-    environment = {"TF_ENABLE_ONEDNN_OPTS": "0", **host.EAGER_RELEASE_ENVIRONMENT, **(env or {})}
+    environment = {"TF_ENABLE_ONEDNN_OPTS": "0", **peak.EAGER_RELEASE_ENVIRONMENT, **(env or {})}
     if inter_op_threads:
         environment["TF_NUM_INTEROP_THREADS"] = str(inter_op_threads)
     # Not `factory.__module__`, which is "__main__" when a test file runs as a program.
@@ -56,4 +56,4 @@ if __name__ == "__main__":
     _, module_name, factory_name, options_json = sys.argv
     step = getattr(importlib.import_module(module_name), factory_name)(**json.loads(options_json))
     step()
-    print(f"\n{host.resident_growth(step)}")
+    print(f"\n{peak.resident_growth(step)}")

@@ -3,7 +3,6 @@
 import os
 import pathlib
 import tempfile
-import types
 from unittest import mock
 
 import keras
@@ -148,12 +147,11 @@ class BadInputTest(parameterized.TestCase):
             run.get_concrete_function()
 
     def test_another_backend(self):
-        config = types.SimpleNamespace(backend=lambda: "jax")
-        with (
-            mock.patch.object(keras, "config", config),
-            self.assertRaisesRegex(RuntimeError, '"jax".*KERAS_BACKEND'),
-        ):
-            ms.layers.LSTM(2)
+        model = keras.Sequential([keras.layers.Dense(1)])
+        self.enter_context(mock.patch.object(keras.config, "backend", lambda: "jax"))
+        for entry, value in (ms.layers.LSTM, 2), (ms.layers.Recompute, model), (ms.convert, model):
+            with self.assertRaisesRegex(RuntimeError, '"jax".*KERAS_BACKEND'):
+                entry(value)
 
     def test_a_failed_call_leaves_no_dropout_mask_behind(self):
         layer = ms.layers.SimpleRNN(2, dropout=0.5)

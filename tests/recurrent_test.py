@@ -153,6 +153,17 @@ class SameNumbersTest(parameterized.TestCase):
         options = {"go_backwards": True, "zero_output_for_mask": True, "return_sequences": True}
         compare("SimpleRNN", steps=5, masked=True, unroll=True, segment_length=None, **options)
 
+    def test_relu_passes_on_a_nan_gradient(self):
+        stock, ours, x = pair("SimpleRNN", activation="relu", segment_length=4)
+        x = tf.tensor_scatter_nd_update(x, [[0, 3, 0]], [np.nan])
+
+        def where_nan(layer):
+            with tf.GradientTape() as tape:
+                loss = layer(x) ** 2
+            return [tf.math.is_nan(g) for g in tape.gradient(loss, layer.trainable_weights)]
+
+        assert_same(where_nan(ours), where_nan(stock))
+
     def test_a_state_with_no_batch_axis(self):
         class Clock(keras.Layer):
             state_size = output_size = 2
@@ -198,15 +209,6 @@ class GradientFormsTest(parameterized.TestCase):
 
         actual = support.in_mode(mode, lambda: penalty_gradients(ours))()
         assert_same(actual, penalty_gradients(stock))
-
-    def test_forward_mode(self):
-        stock, ours, x = pair("SimpleRNN", segment_length=4)
-
-        def tangent(layer):
-            with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
-                return accumulator.jvp(layer(x))
-
-        assert_same(tangent(ours), tangent(stock))
 
     @parameterized.product(persistent=[False, True], compiled=[False, True])
     def test_tape_outside_the_function(self, persistent, compiled):

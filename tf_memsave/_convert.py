@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_memsave import _internals
+from tf_memsave._checks import require_tensorflow_backend
 from tf_memsave._decorator import checkpointed, warn_of_eager_run
 from tf_memsave._graph.options import StepOptions
 from tf_memsave._schedule.budget import BudgetLike
@@ -41,11 +42,7 @@ def convert(
             f"model={model!r} is not a keras.Model. For a layer use tf_memsave.layers.Recompute, "
             "and for a function tf_memsave.checkpoint_gradients."
         )
-    if keras.backend.backend() != "tensorflow":
-        raise ValueError(
-            f'Keras runs on the "{keras.backend.backend()}" backend, whose steps cannot be '
-            "rewritten. Set KERAS_BACKEND=tensorflow."
-        )
+    require_tensorflow_backend()
     options = StepOptions.parse(checkpoints, memory_budget)
     plain_step = getattr(model.train_step, "unconverted", model.train_step)
     model.train_step = _converted_step(model, plain_step, options)

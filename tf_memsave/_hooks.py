@@ -4,9 +4,7 @@ They are global, so each one steps aside unless its caller is part of such a ste
 """
 
 import contextlib
-import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,56 +16,36 @@ from tf_memsave import _internals
 from tf_memsave._graph import tracing
 from tf_memsave._loops import footprint
 from tf_memsave._loops.options import LoopOptions
-from tf_memsave.layers._inner_loop import checkpointed_inner_loop
+from tf_memsave._replay.hooks import Hook
+from tf_memsave.layers._inner_loop import checkpointed_inner_loop, needs_stock_loop
 
+# Their frames only pass a call on.
 _ENTRY_POINTS = {
-    f"tf_memsave.{name}" for name in ("_cli", "_convert", "_decorator", "_hooks", "_inspect")
+    f"tf_memsave.{name}"
+    for name in ("_cli", "_convert", "_decorator", "_hooks", "_inspect", "_replay.hooks")
 }
 _STOCK_LOOP_OWNERS = (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)
 _RETURNED_AS_TENSORS = (np.ndarray, np.generic, int, float, str, tf.Variable, keras.Variable)
 
-_lock = threading.Lock()
-_users = 0
-_originals: list[tuple[Any, str, Any]] = []
-
 
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
-    """Replica threads enter and leave in any order, so users are counted, never stacked."""
-    global _users
-    with _lock:
-        _users += 1
-        if _users == 1:
-            _patch(tf.GradientTape, "gradient", _gradient)
-            _patch(_internals.Function, "__call__", _call_function)
-            _patch(_internals.func_graph_module, "func_graph_from_py_func", _trace_inner_graph)
-            for owner in _STOCK_LOOP_OWNERS:
-                _patch(owner, "inner_loop", _inner_loop)
-            footprint.listeners.append(_note_loop)
-    try:
+    with contextlib.ExitStack() as stack:
+        for hook in _HOOKS:
+            stack.enter_context(hook)
+        stack.enter_context(footprint.listening(_note_loop))
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                footprint.listeners.remove(_note_loop)
-                while _originals:
-                    setattr(*_originals.pop())
 
 
-def _patch(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    original = vars(owner)[name]
-
+def _hook(owner: Any, name: str, handler: Callable[..., Any]) -> Hook:
     @_internals.skip_autograph
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def inside_steps(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trace = tracing.current()
         if trace is None or _called_by_this_package():
             return original(*args, **kwargs)
-        return hook(trace, original, *args, **kwargs)
+        return handler(trace, original, *args, **kwargs)
 
-    _originals.append((owner, name, original))
-    setattr(owner, name, patched)
+    return Hook(owner, name, inside_steps)
 
 
 def _called_by_this_package() -> bool:
@@ -185,13 +163,23 @@ def _inner_loop(
     training: bool = False,
 ) -> Any:
     is_stock = any(type(layer).inner_loop is owner.inner_loop for owner in _STOCK_LOOP_OWNERS)
-    if not is_stock or not trace.routes_layers:
+    # Keras zeroes other steps here than the engine would, and the step must keep its numbers.
+    differs = layer.unroll and layer.go_backwards and layer.zero_output_for_mask
+    is_routed = trace.routes_layers and is_stock and not (differs and mask is not None)
+    if not is_routed or needs_stock_loop(sequences, initial_state, LoopOptions()):
         return original(layer, sequences, initial_state, mask, training)
     trace.routed_layers.append(layer.name)
-    options = LoopOptions.parse(segment_length=None, memory_budget=None, swap_memory=False)
-    return checkpointed_inner_loop(layer, sequences, initial_state, mask, training, options)
+    return checkpointed_inner_loop(layer, sequences, initial_state, mask, training, LoopOptions())
 
 
 def _note_loop(loop: footprint.Footprint) -> None:
     if (trace := tracing.current()) is not None:
         trace.note_loop(loop)
+
+
+_HOOKS = (
+    _hook(tf.GradientTape, "gradient", _gradient),
+    _hook(_internals.Function, "__call__", _call_function),
+    _hook(_internals.func_graph_module, "func_graph_from_py_func", _trace_inner_graph),
+    *(_hook(owner, "inner_loop", _inner_loop) for owner in _STOCK_LOOP_OWNERS),
+)

@@ -1,4 +1,4 @@
-"""Every private TensorFlow or Keras symbol that the package uses."""
+"""Every private TensorFlow, Keras or TFP symbol that the package uses."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -72,6 +72,9 @@ uses_onednn = _pywrap_util_port.IsMklEnabled
 dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
 in_save_context = save_context.in_save_context
 
+# The methods through which TensorFlow Probability's sequence models compute their density.
+TFP_DENSITY_METHODS = {"log_prob", "_log_prob", "_forward_filter", "_observation_log_probs"}
+
 
 def gradient_override(op: tf.Operation) -> Callable[..., Any] | None:
     return op._gradient_function
@@ -79,6 +82,26 @@ def gradient_override(op: tf.Operation) -> Callable[..., Any] | None:
 
 def override_gradient(op: tf.Operation, function: Callable[..., Any]) -> None:
     op._gradient_function = function
+
+
+def has_mapped_gradient(op: tf.Operation) -> bool:
+    """Whether `op` was made under a `gradient_override_map`, as by `tf.custom_gradient`."""
+    return _attribute(op, "_gradient_op_type") is not None
+
+
+def is_compiled_call(op: tf.Operation) -> bool:
+    return bool(_attribute(op, "_XlaMustCompile"))
+
+
+def is_made_by_while_loop(op: tf.Operation) -> bool:
+    return _attribute(op, "_num_original_outputs") is not None
+
+
+def _attribute(op: tf.Operation, name: str) -> Any:
+    try:
+        return op.get_attr(name)
+    except ValueError:
+        return None
 
 
 def eager_id(tensor: tf.Tensor) -> int:

@@ -1,7 +1,6 @@
 """Losses that never hold the logits of a whole batch."""
 
 import math
-import numbers
 import warnings
 from typing import Any
 
@@ -9,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_memsave import _internals
+from tf_memsave._checks import is_int
 from tf_memsave._cross_entropy import chunks, factors, targets
 
 __all__ = ["LinearCrossEntropy", "linear_cross_entropy"]
@@ -173,9 +173,6 @@ def _factors_or_warning(logits: Any) -> factors.Factors | None:
 
 
 def _check_options(ignore_class: Any, reduction: Any, chunk_size: Any) -> None:
-    def is_int(value: Any) -> bool:
-        return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
     if reduction not in targets.REDUCTIONS:
         raise ValueError(f"reduction={reduction!r} is unknown. Use one of {targets.REDUCTIONS}.")
     if ignore_class is not None and not is_int(ignore_class):

@@ -82,7 +82,8 @@ def _first_order_only(gradients: list[tf.Tensor], sources: list[tf.Tensor]) -> l
 
     def refuse(*_: tf.Tensor) -> None:
         raise NotImplementedError(
-            "linear_cross_entropy has no second derivative. Where you need one, compute the logits "
+            "linear_cross_entropy has no second derivative, which forward mode from outside a "
+            "tf.function also needs. Compute the logits "
             "and use keras.losses.SparseCategoricalCrossentropy."
         )
 

@@ -10,6 +10,7 @@ from tf_memsave._graph import engine_loops, op_traits, plain_loops, scratch
 from tf_memsave._graph.planning.program import Kind, Node, Program, Value
 from tf_memsave._graph.recording import Recording
 from tf_memsave._graph.shapes import Shapes, holds_numbers
+from tf_memsave._replay import operations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ def capture(recording: Recording, results: Sequence[tf.Tensor]) -> Capture:
     loops = {
         op: plain_loops.examine(op, shapes)
         for op in ops
-        if op.type in op_traits.LOOPS and not engine_loops.scope_of(op, recording.footprints)
+        if op.type in operations.LOOPS and not engine_loops.scope_of(op, recording.footprints)
     }
     # One order across replicas would deadlock on their collectives.
     devices = recording.replica_devices()

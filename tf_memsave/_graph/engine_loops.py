@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_memsave._graph import op_traits
 from tf_memsave._graph.planning.program import Kind, Node, Value
 from tf_memsave._loops.footprint import Footprint
+from tf_memsave._replay import operations
 
 
 def scope_of(op: tf.Operation, footprints: Mapping[str, Footprint]) -> str | None:
@@ -51,11 +51,16 @@ def _add_footprint(nodes: Sequence[Node], footprint: Footprint) -> None:
         held = Value(footprint.held_bytes or 0)
         forward[0].outputs += (held,)
         backward[-1].inputs += (held,)
-    for node in backward:
-        node.scratch = footprint.working_bytes or 0
+    # An unrolled loop fills its results bit by bit, long before the op that hands them on.
+    unfinished, is_working = 0, set(backward)
+    for node in reversed(nodes):
+        if node in is_working:
+            node.scratch = (footprint.working_bytes or 0) + unfinished
+        if node.gradient_call is not None and node.kind not in (Kind.VIEW, Kind.FORWARDING):
+            unfinished += sum(value.size for value in node.outputs)
 
 
 def _doing_the_work(nodes: Sequence[Node]) -> Sequence[Node]:
-    return [node for node in nodes if node.op.type in op_traits.CALLS | op_traits.LOOPS] or nodes[
+    return [node for node in nodes if node.op.type in operations.CALLS | operations.LOOPS] or nodes[
         -1:
     ]

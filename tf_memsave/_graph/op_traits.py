@@ -7,32 +7,26 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tf_memsave._graph.planning.program import Kind
+from tf_memsave._replay.operations import UNREPEATABLE, names
 
 ShapeOf: TypeAlias = Callable[[tf.Tensor], tuple[int, ...]]
 
-LOOPS = frozenset({"While", "StatelessWhile"})
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 # Their outputs exist before the step starts.
 RESIDENT = frozenset({"Const", "Placeholder", "ReadVariableOp", "VarHandleOp"})
 READS_ONLY = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_VIEWS = _names(
+_VIEWS = names(
     "Bitcast CheckNumerics EnsureShape ExpandDims Identity PreventGradient Reshape Squeeze "
     "StopGradient"
 )
 # Their kernels return the input itself when there is nothing to do.
-_VIEWS_IF_SAME_SIZE = _names("BroadcastTo Max Mean Min Pad Prod Slice StridedSlice Sum Tile")
-_SLOW_ELEMENTWISE = _names(
+_VIEWS_IF_SAME_SIZE = names("BroadcastTo Max Mean Min Pad Prod Slice StridedSlice Sum Tile")
+_SLOW_ELEMENTWISE = names(
     "Atan Cos Elu Erf Erfc Exp Expm1 Log Log1p LogSoftmax Pow Selu Sigmoid Sin Softmax Softplus "
     "Tan Tanh"
 )
-_ELEMENTWISE = _SLOW_ELEMENTWISE | _names(
+_ELEMENTWISE = _SLOW_ELEMENTWISE | names(
     "Abs Add AddN AddV2 BiasAdd Cast ClipByValue Div DivNoNan EluGrad Equal Floor Greater "
     "GreaterEqual LeakyRelu LeakyReluGrad Less LessEqual LogicalAnd LogicalNot LogicalOr Maximum "
     "Minimum Mul MulNoNan Neg NotEqual OnesLike RealDiv Reciprocal ReciprocalGrad Relu Relu6 "
@@ -40,23 +34,22 @@ _ELEMENTWISE = _SLOW_ELEMENTWISE | _names(
     "SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub TanhGrad "
     "ZerosLike"
 )
-_MATRIX_PRODUCTS = _names("BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul")
-_CONVOLUTIONS = _names("Conv Conv2D Conv3D DepthwiseConv2dNative")
-_INPUT_GRADIENTS = _names(
+_MATRIX_PRODUCTS = names("BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul")
+_CONVOLUTIONS = names("Conv Conv2D Conv3D DepthwiseConv2dNative")
+_INPUT_GRADIENTS = names(
     "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput"
 )
-_FILTER_GRADIENTS = _names(
+_FILTER_GRADIENTS = names(
     "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter"
 )
-_FACTORISATIONS = _names(
+_FACTORISATIONS = names(
     "Cholesky LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse MatrixSolve "
     "MatrixTriangularSolve Qr SelfAdjointEigV2 Svd"
 )
 _PRODUCTS = frozenset({"Einsum"}).union(
     _MATRIX_PRODUCTS, _CONVOLUTIONS, _INPUT_GRADIENTS, _FILTER_GRADIENTS, _FACTORISATIONS
 )
-# Declared stateless, yet they change their input or run code that we cannot see.
-_IMPURE = _names("InplaceAdd InplaceSub InplaceUpdate PyFuncStateless XlaOptimizationBarrier")
+_IMPURE = UNREPEATABLE | {"XlaOptimizationBarrier"}
 
 _FLOPS_PER_BYTE = 12
 _LAUNCH_BYTES = 20_000
@@ -67,7 +60,7 @@ def is_pure(op: tf.Operation) -> bool:
     """Whether every op of this type gives the same result each time, and does nothing else."""
     if op.op_def.is_stateful or op.type in _IMPURE or op.type in RESIDENT:
         return False
-    # FractionalMaxPool, for one, draws random numbers without being declared stateful.
+    # An op with a seed may draw random numbers without being declared stateful.
     return not any(a.name == "seed" or "func" in a.type for a in op.op_def.attr)
 
 

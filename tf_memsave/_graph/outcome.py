@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_memsave import _internals
-from tf_memsave._graph import engine_loops, op_traits
+from tf_memsave._graph import engine_loops
 from tf_memsave._graph.capture import Capture, capture
 from tf_memsave._graph.options import StepOptions
 from tf_memsave._graph.planning.planner import Plan, Planner
@@ -14,6 +14,7 @@ from tf_memsave._graph.planning.program import Program
 from tf_memsave._graph.recording import Recording
 from tf_memsave._graph.shapes import NOMINAL_LENGTH
 from tf_memsave._loops.footprint import Footprint
+from tf_memsave._replay import operations
 from tf_memsave._schedule.budget import format_size
 
 # What no plan can look into is worth a word once it holds this much, and this share of the peak.
@@ -127,7 +128,7 @@ def _opaque_parts(
                 f'The loop "{node.op.name}" holds about {amount} for the backward pass, and no '
                 "plan can look into it. Write it with tf_memsave.scan or tf_memsave.while_loop."
             )
-        elif node.op.type in op_traits.CALLS and held >= much:
+        elif node.op.type in operations.CALLS and held >= much:
             remarks.append(
                 f'The call "{node.op.name}" holds about {format_size(held)} for the backward '
                 "pass. It is compiled or loaded, so no plan can look into it. Wrap it in "

@@ -9,6 +9,7 @@ from tf_memsave import _internals
 from tf_memsave._graph import op_traits
 from tf_memsave._graph.planning.program import Kind
 from tf_memsave._graph.shapes import NOMINAL_LENGTH, Shapes
+from tf_memsave._replay import operations
 
 _APPENDED_INPUT = {"TensorListPushBack": 1, "TensorListSetItem": 2}
 # The inputs that every loop has, and that the gradient of one has.
@@ -60,7 +61,7 @@ def _appended(body: tf.Graph, shapes: Shapes) -> dict[int, int]:
             continue
         counted.add(id(item))
         sizes[index] = shapes.size(item)
-        if item.dtype == tf.variant and item.op.type in op_traits.LOOPS:
+        if item.dtype == tf.variant and item.op.type in operations.LOOPS:
             sizes[index] = examine(item.op, shapes).list_bytes.get(item.value_index, 0)
     return sizes
 
@@ -98,7 +99,7 @@ def _iterations(op: tf.Operation, condition: tf.Graph, shapes: Shapes) -> int | 
     if known:
         return math.ceil(min(known))
     counted_by = op.inputs[_FORWARD_COUNT].op if len(op.inputs) > _FORWARD_COUNT else op
-    if counted_by is not op and counted_by.type in op_traits.LOOPS:
+    if counted_by is not op and counted_by.type in operations.LOOPS:
         return _iterations(counted_by, _internals.loop_graphs(counted_by)[0], shapes)
     unstacked = [t.op.inputs[0] for t in op.inputs if t.op.type == "TensorListFromTensor"]
     return next((shapes.of(tensor)[0] for tensor in unstacked if shapes.of(tensor)), None)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_memsave import _internals
 from tf_memsave._graph.op_traits import ShapeOf
+from tf_memsave._loops import placement
 
 # The plain CPU kernel unfolds as many images at a time as it expects to fit the cache.
 _CONVOLUTION_WORKING_SET = 30 * 2**20
@@ -23,7 +24,7 @@ def bytes_of(op: tf.Operation, shape_of: ShapeOf) -> int:
 
 
 def _uses_plain_cpu_kernels() -> bool:
-    return not _internals.uses_onednn() and not tf.config.get_visible_devices("GPU")
+    return not _internals.uses_onednn() and not placement.has_gpu()
 
 
 def _unfolded_images(op: tf.Operation, shape_of: ShapeOf) -> int:

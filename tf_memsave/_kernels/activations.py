@@ -15,7 +15,8 @@ class Activation(NamedTuple):
 
 TANH = Activation(tf.tanh, lambda y, d: d * (1 - y * y))
 SIGMOID = Activation(tf.sigmoid, lambda y, d: d * y * (1 - y))
-_RELU = Activation(tf.nn.relu, lambda y, d: tf.where(y > 0, d, tf.zeros_like(d)))
+# `d - d` keeps a NaN, as TensorFlow does. XLA would turn a product with the mask into a zero.
+_RELU = Activation(tf.nn.relu, lambda y, d: tf.where(y > 0, d, d - d))
 _LINEAR = Activation(tf.identity, lambda y, d: d)
 
 _KNOWN = (

@@ -9,14 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_memsave._replay.operations import names
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_SHAPE = _names("Rank Shape ShapeN Size")
+_SHAPE = names("Rank Shape ShapeN Size")
 # These may take any value, integers included.
-_ELEMENTWISE = _names("""
+_ELEMENTWISE = names("""
     Abs Add AddN AddV2 Asinh Atan Atan2 Cast Ceil Cos Cosh DivNoNan Elu EluGrad Equal Erf Erfc Exp
     Expm1 Floor Greater GreaterEqual Identity IdentityN Inv IsFinite IsInf IsNan LeakyRelu
     LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
@@ -26,7 +23,7 @@ _ELEMENTWISE = _names("""
     Tanh TanhGrad Xdivy Xlog1py Xlogy ZerosLike
 """)
 # These are safe while their integer operands are known when XLA compiles.
-_STRUCTURAL = _names("""
+_STRUCTURAL = names("""
     All Any BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAdd BiasAddGrad BroadcastArgs
     BroadcastGradientArgs BroadcastTo ConcatOffset ConcatV2 Const Cumsum DynamicStitch Einsum
     EnsureShape ExpandDims Fill FloorDiv FloorMod GatherV2 InvertPermutation LogSoftmax MatMul

@@ -48,8 +48,9 @@ def run_loop(
             plan = _plan(loop, planner, options, subject)
             if infers:
                 plan = _without_backward(plan)
-            elif whole_sweeps.are_worth_compiling(loop, planner, options, plan, step_inputs):
-                loop = dataclasses.replace(loop, compiles_sweeps=True)
+            elif whole_sweeps.are_worth_compiling(loop, planner, options, plan):
+                is_claimed = whole_sweeps.claim(loop, step_inputs, plan.steps)
+                loop = dataclasses.replace(loop, compiles_sweeps=is_claimed)
                 plan = _plan(loop, planner, options, subject)
             shapes = layout.output_shapes
             if shares_traces(loop) and not loop.compiles_sweeps:

@@ -1,6 +1,7 @@
 """Tells whoever is analysing a trace how much memory the loops in it will take."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 
@@ -15,9 +16,18 @@ class Footprint(NamedTuple):
 
 
 # Process-wide, since replicas trace on threads of their own. Each is called on the tracing thread.
-listeners: list[Callable[[Footprint], None]] = []
+_listeners: list[Callable[[Footprint], None]] = []
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Footprint], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def report(footprint: Footprint) -> None:
-    for listener in tuple(listeners):
+    for listener in set(_listeners):  # Each replica adds the same one.
         listener(footprint)

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave._checks import is_int
 from tf_memsave._loops.kernel import Index
 from tf_memsave._schedule.budget import Budget, parse_budget
 
@@ -21,7 +22,7 @@ class LoopOptions:
         cls, segment_length: Any = None, memory_budget: Any = None, swap_memory: Any = False
     ) -> "LoopOptions":
         """Checks the user's values."""
-        if segment_length is not None and not (_is_int(segment_length) and segment_length > 0):
+        if segment_length is not None and not (is_int(segment_length) and segment_length > 0):
             raise ValueError(
                 f"segment_length={segment_length!r} is not a number of steps. Give a positive "
                 "int, or leave it out to have it chosen from the shapes."
@@ -36,10 +37,6 @@ class LoopOptions:
         return cls(segment_length and int(segment_length), budget, bool(swap_memory))
 
 
-def _is_int(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
 def check_flag(name: str, value: Any) -> None:
     if not (isinstance(value, numbers.Integral) or hasattr(value, "item")) or value not in (0, 1):
         raise ValueError(f"{name}={value!r} is not a Python bool. Pass True or False.")
@@ -52,7 +49,7 @@ def checked_count(name: str, value: Any) -> Index:
         if static is None:
             return tf.maximum(tf.cast(tf.reshape(value, []), tf.int32), 0)
         value = int(static)
-    if not (_is_int(value) and 0 <= value < 2**31):
+    if not (is_int(value) and 0 <= value < 2**31):
         raise ValueError(
             f"{name}={value!r} is not a number of steps. Give an int from 0 to 2**31 - 1, or a "
             "scalar integer tensor."

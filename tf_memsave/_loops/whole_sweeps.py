@@ -23,28 +23,26 @@ from tf_memsave._schedule.planner import NEGLIGIBLE_BYTES, Planner
 _MOST_LENGTHS = 2
 
 
-def are_worth_compiling(
-    loop: Loop, planner: Planner, options: LoopOptions, plan: Plan, step_inputs: Inputs
-) -> bool:
+def are_worth_compiling(loop: Loop, planner: Planner, options: LoopOptions, plan: Plan) -> bool:
     """`plan` is what the loop would run segment by segment."""
     if not loop.kernel.is_compiled or loop.control != Control() or placement.has_gpu():
         return False
     if planner.xp is not NUMPY or planner.without_checkpointing() <= NEGLIGIBLE_BYTES:
         return False
     if options.budget is not None:
-        pays = plan.lanes == 1 and plan.recomputed > 0
-    else:
-        # A graph with static shapes is made for one length anyway.
-        is_default_graph = options.segment_length is None and not tf.executing_eagerly()
-        pays = is_default_graph and loop.kernel.prefers_whole_sweeps
+        return plan.lanes == 1 and plan.recomputed > 0
+    # A graph with static shapes is made for one length anyway.
+    is_default_graph = options.segment_length is None and not tf.executing_eagerly()
+    return is_default_graph and loop.kernel.prefers_whole_sweeps
+
+
+def claim(loop: Loop, step_inputs: Inputs, steps: int) -> bool:
+    """Adds `steps` to the few lengths that loops of this kind compile for, if there is room."""
     shapes = tuple(x.shape for x in tf.nest.flatten(step_inputs))
-    return pays and _admits(_compiled_lengths((loop.key, shapes)), plan.steps)
-
-
-def _admits(lengths: set[int], length: int) -> bool:
+    lengths = _compiled_lengths((loop.key, shapes))
     if len(lengths) < _MOST_LENGTHS:
-        lengths.add(length)
-    return length in lengths
+        lengths.add(steps)
+    return steps in lengths
 
 
 @functools.lru_cache(maxsize=64)

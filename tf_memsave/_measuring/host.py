@@ -11,15 +11,6 @@ from typing import Any
 
 import psutil
 
-# In a process started with these, every freed tensor goes back to the system at once, so that
-# resident memory follows live memory. They slow a step down.
-EAGER_RELEASE_ENVIRONMENT = {
-    "MALLOC_MMAP_THRESHOLD_": "16384",
-    "MALLOC_MMAP_MAX_": "1000000",
-    # With oneDNN on, large tensors otherwise come from a pool that never shrinks.
-    "TF_ONEDNN_USE_SYSTEM_ALLOCATOR": "1",
-}
-
 
 class _Mallinfo2(ctypes.Structure):
     _fields_ = tuple(
@@ -112,17 +103,3 @@ def _glibc_counts_allocations() -> bool:
     before = _glibc_bytes_in_use()
     untouched_block = bytes(2**27)
     return _glibc_bytes_in_use() - before > len(untouched_block) // 2
-
-
-def resident_growth(step: Callable[[], object]) -> int:
-    """How far resident memory rises during one run of a warmed-up `step`.
-
-    The reference method of the benchmarks. It needs Linux, and a process that was started with
-    `EAGER_RELEASE_ENVIRONMENT`.
-    """
-    release_freed_memory()
-    if not reset_peak_resident():
-        raise OSError("This system keeps no resettable record of peak memory; that needs Linux.")
-    resting = resident_bytes()
-    step()
-    return max(peak_resident_bytes() - resting, 0)

@@ -203,7 +203,7 @@ class Emitter:
             return self._run_inner(graph, inputs, {}, outputs, changed)
 
         # Inlining a compiled function would lose its speed, and ops that only XLA has.
-        is_compiled = operations.has_attr(op, "_XlaMustCompile") and op.get_attr("_XlaMustCompile")
+        is_compiled = _internals.is_compiled_call(op)
         results = tf.function(call, autograph=False, jit_compile=True)() if is_compiled else call()
         return self._finish(op, results, changed)
 
@@ -240,7 +240,7 @@ class Emitter:
 
         state = [self.store[slot] for slot in changed]
         # `tf.while_loop` passes its limit as the second input, and -1 for none.
-        limit = inputs[1] if operations.has_attr(op, "_num_original_outputs") else None
+        limit = inputs[1] if _internals.is_made_by_while_loop(op) else None
         results = tf.while_loop(
             lambda *loop_vars: run(cond, cond.outputs[:1], [], *loop_vars)[0],
             functools.partial(run, body, [body.outputs[i] for i in carried], changed),

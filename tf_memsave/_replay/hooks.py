@@ -5,9 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from tf_memsave import _internals
+
 
 class Hook:
-    """While entered, calls of `owner.name(...)` go to `handler(original, ...)`, in every thread."""
+    """While entered, calls of `owner.name(...)` go to `handler(original, ...)`, in every thread.
+
+    Replica threads enter and leave in any order, so users are counted, never stacked.
+    """
 
     def __init__(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         self._owner, self._name, self._handler = owner, name, handler
@@ -19,6 +24,7 @@ class Hook:
             if not self._users:
                 original = self._original = getattr(self._owner, self._name)
 
+                @_internals.skip_autograph
                 @functools.wraps(original)
                 def hooked(*args: Any, **kwargs: Any) -> Any:
                     return self._handler(original, *args, **kwargs)

@@ -7,6 +7,11 @@ import tensorflow as tf
 
 from tf_memsave import _internals
 
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 LOOPS = frozenset({"While", "StatelessWhile"})
@@ -51,18 +56,10 @@ def is_dense(tensor: tf.Tensor) -> bool:
     return tensor.dtype not in (tf.variant, tf.resource)
 
 
-def has_attr(op: tf.Operation, name: str) -> bool:
-    try:
-        op.get_attr(name)
-    except ValueError:
-        return False
-    return True
-
-
 def has_custom_gradient(op: tf.Operation) -> bool:
     if op.type in CALLS:
         return False
-    return _internals.gradient_override(op) is not None or has_attr(op, "_gradient_op_type")
+    return _internals.gradient_override(op) is not None or _internals.has_mapped_gradient(op)
 
 
 def subgraphs(op: tf.Operation) -> list[tf.Graph]:

@@ -1,15 +1,35 @@
 """Does what the `inner_loop` of a Keras recurrent layer does, on the loop engine."""
 
+import math
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_memsave import _internals
 from tf_memsave._kernels import keras_cells
+from tf_memsave._loops import placement
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave.layers._call import RecurrentCall
 from tf_memsave.layers._general_path import run_general
 from tf_memsave.layers._tuned_path import run_tuned, uses_cudnn
+
+_FEW_STEPS = 16
+_FEW_VALUES_A_ROW = 1024
+
+
+def needs_stock_loop(sequences: tf.Tensor, initial_state: Any, options: LoopOptions) -> bool:
+    """For a SavedModel, which any runtime must serve, and where a kernel would not repay itself."""
+    if _internals.in_save_context():
+        return True
+    steps = sequences.shape[1]
+    if options != LoopOptions() or tf.executing_eagerly() or steps is None:
+        return False
+    if placement.has_gpu():  # There Keras' loop refuses masks that ours takes.
+        return False
+    shapes = [tf.TensorShape(state.shape) for state in keras.tree.flatten(initial_state)]
+    per_row = sum(shape[1:].num_elements() or math.inf for shape in shapes)
+    return steps <= 2 or (steps <= _FEW_STEPS and steps * per_row <= _FEW_VALUES_A_ROW)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -22,9 +42,14 @@ def checkpointed_inner_loop(
     options: LoopOptions,
 ) -> tuple[tf.Tensor, tf.Tensor, Any]:
     """Returns the last output, the output sequence and the last state."""
-    call = RecurrentCall(layer, sequences, initial_state, mask, training, options)
-    configs = keras_cells.configs_of(layer.cell, training)
-    on_cudnn = uses_cudnn(call, configs)
-    results = run_general(call) if configs is None else run_tuned(call, configs, on_cudnn)
+    try:
+        call = RecurrentCall(layer, sequences, initial_state, mask, training, options)
+        configs = keras_cells.configs_of(layer.cell, training)
+        on_cudnn = uses_cudnn(call, configs)
+        results = run_general(call) if configs is None else run_tuned(call, configs, on_cudnn)
+    except BaseException:
+        # Keras would reuse this call's dropout masks in the next one.
+        _internals.reset_dropout_masks(layer)
+        raise
     [outputs] = results.sequences or [results.last_output[:, tf.newaxis]]
     return results.last_output, outputs, call.nested(results.state)

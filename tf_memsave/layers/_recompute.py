@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from tf_memsave import _internals
+from tf_memsave._checks import require_tensorflow_backend
 from tf_memsave._replay.recompute import recompute
 
 
@@ -28,11 +29,7 @@ class Recompute(keras.layers.Wrapper):
     """
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
-        if keras.backend.backend() != "tensorflow":
-            raise ValueError(
-                f"Recompute needs Keras' TensorFlow backend, not {keras.backend.backend()!r}. "
-                "Set KERAS_BACKEND=tensorflow."
-            )
+        require_tensorflow_backend()
         if not isinstance(layer, keras.Layer):
             raise TypeError(
                 f"layer={layer!r} is not a Keras layer. Put several layers in a keras.Sequential, "

@@ -1,20 +1,17 @@
 """Keras' recurrent layers, with their names, arguments and weight files, on the loop engine."""
 
-import math
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_memsave import _internals
+from tf_memsave._checks import require_tensorflow_backend
 from tf_memsave._loops import placement
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave._schedule.budget import BudgetLike
-from tf_memsave.layers._inner_loop import checkpointed_inner_loop
+from tf_memsave.layers._inner_loop import checkpointed_inner_loop, needs_stock_loop
 
 _register = keras.saving.register_keras_serializable(package="tf_memsave")
-_FEW_STEPS = 16
-_FEW_VALUES_A_ROW = 1024
 
 
 class _Checkpointed(keras.layers.RNN):
@@ -28,11 +25,7 @@ class _Checkpointed(keras.layers.RNN):
         swap_memory: bool = False,
         **kwargs: Any,
     ) -> None:
-        if (backend := keras.config.backend()) != "tensorflow":
-            raise RuntimeError(
-                f'tf_memsave layers need the Keras backend "tensorflow", but it is "{backend}". '
-                "Set KERAS_BACKEND=tensorflow before you import keras."
-            )
+        require_tensorflow_backend()
         options = LoopOptions.parse(segment_length, memory_budget, swap_memory)
         super().__init__(*args, **kwargs)
         self._options = options
@@ -78,17 +71,11 @@ class _Checkpointed(keras.layers.RNN):
     def inner_loop(
         self, sequences: tf.Tensor, initial_state: Any, mask: Any, training: Any = False
     ) -> Any:
-        # A SavedModel gets Keras' own loop, which any runtime can serve and convert.
-        if _internals.in_save_context() or self._is_too_short(sequences, initial_state):
+        if needs_stock_loop(sequences, initial_state, self._options):
             return self._stock_loop(sequences, initial_state, mask, training)
-        try:
-            return checkpointed_inner_loop(
-                self, sequences, initial_state, mask, training, self._options
-            )
-        except BaseException:
-            # Keras would reuse this call's dropout masks in the next one.
-            _internals.reset_dropout_masks(self)
-            raise
+        return checkpointed_inner_loop(
+            self, sequences, initial_state, mask, training, self._options
+        )
 
     def _stock_loop(self, *args: Any) -> Any:
         unroll: bool = self.unroll
@@ -98,17 +85,6 @@ class _Checkpointed(keras.layers.RNN):
             return super().inner_loop(*args)
         finally:
             self.unroll = unroll
-
-    def _is_too_short(self, sequences: tf.Tensor, initial_state: Any) -> bool:
-        """Whether there is no memory to save, and too little work to repay a kernel's launch."""
-        steps = sequences.shape[1]
-        if self._options != LoopOptions() or tf.executing_eagerly() or steps is None:
-            return False
-        if placement.has_gpu():  # There Keras' loop refuses masks that ours takes.
-            return False
-        shapes = [tf.TensorShape(state.shape) for state in keras.tree.flatten(initial_state)]
-        per_row = sum(shape[1:].num_elements() or math.inf for shape in shapes)
-        return steps <= 2 or (steps <= _FEW_STEPS and steps * per_row <= _FEW_VALUES_A_ROW)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -5,12 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave import _internals
 from tf_memsave._loops.scan import scan
 from tf_memsave._schedule.budget import BudgetLike
 from tf_memsave.probability import _hidden_markov, _kalman
-
-# A subclass that defines one of these has a density of its own.
-_DENSITY_METHODS = {"log_prob", "_log_prob", "_forward_filter", "_observation_log_probs"}
 
 
 def log_prob(
@@ -87,8 +85,8 @@ def _filter_for(distribution: Any) -> Any:
     for kind in type(distribution).__mro__:
         if kind in filters:
             return filters[kind]
-        if _DENSITY_METHODS.intersection(vars(kind)):
-            break
+        if _internals.TFP_DENSITY_METHODS.intersection(vars(kind)):
+            break  # It has a density of its own.
     raise TypeError(
         f"log_prob does not support {type(distribution).__name__}. It supports HiddenMarkovModel, "
         "LinearGaussianStateSpaceModel, and subclasses that keep their density, such as what a "
