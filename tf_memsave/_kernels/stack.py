@@ -35,7 +35,6 @@ class StackKernel(Kernel):
     longest_segment = 256
     lanes = 2
     is_compiled = True
-    prefers_whole_sweeps = True
     is_polymorphic = True
 
     @property

@@ -10,7 +10,7 @@ from tf_memsave._loops import totals
 from tf_memsave._loops.kernel import Gradients, Index, Inputs, Kernel, Layout, Segment, Tensors
 from tf_memsave._loops.program_kernel import ProgramKernel
 from tf_memsave._loops.segments import once, over_steps, rows_at
-from tf_memsave._loops.shapes import bytes_of
+from tf_memsave._loops.shapes import bytes_of, maximum
 from tf_memsave._loops.traces import call_traced
 
 
@@ -40,7 +40,10 @@ class CompiledKernel(Kernel):
     def layout(self, inputs: Inputs) -> Layout:
         sizes, shapes = self.single.layout(inputs)
         # A segment sums its own steps' gradients before the engine adds them to the totals.
-        return Layout(sizes._replace(fixed=sizes.fixed + bytes_of(inputs.constants)), shapes)
+        fixed = sizes.fixed + bytes_of(inputs.constants)
+        # Under XLA a segment's reserve is copied into its store and out again.
+        working = maximum(sizes.working, sizes.reserve)
+        return Layout(sizes._replace(working=working, fixed=fixed), shapes)
 
     def require_gradients(self, wanted: Inputs) -> None:
         self.single.require_gradients(wanted)

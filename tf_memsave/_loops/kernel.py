@@ -50,8 +50,6 @@ class Kernel(abc.ABC):
     lanes: int = 1
     # Whether XLA compiles its segments.
     is_compiled: bool = False
-    # Whether a compiled sweep beats two lanes of its segments.
-    prefers_whole_sweeps: bool = False
     # Whether one trace serves all shapes of a given rank.
     is_polymorphic: bool = False
     # Indices of the constants whose gradient is `tf.IndexedSlices`.

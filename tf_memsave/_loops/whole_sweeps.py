@@ -32,8 +32,7 @@ def are_worth_compiling(loop: Loop, planner: Planner, options: LoopOptions, plan
     if options.budget is not None:
         return plan.lanes == 1 and plan.recomputed > 0
     # A graph with static shapes is made for one length anyway.
-    is_default_graph = options.segment_length is None and not tf.executing_eagerly()
-    return is_default_graph and loop.kernel.prefers_whole_sweeps
+    return options.segment_length is None and not tf.executing_eagerly()
 
 
 def claim(loop: Loop, step_inputs: Inputs, steps: int) -> bool:
