@@ -84,6 +84,25 @@ class InternalsTest(absltest.TestCase):
         for name in _internals.TFP_DENSITY_METHODS:
             self.assertTrue(any(hasattr(kind, name) for kind in kinds), name)
 
+    def test_has_tensorflow_custom_gradient(self):
+        own = tf.custom_gradient(lambda x: (x, lambda d: -d))
+        graph = tf.function(lambda x: own(tf.nn.swish(x))).get_concrete_function(tf.ones([])).graph
+        custom = [op for op in graph.get_operations() if op.type == "IdentityN"]
+        self.assertEqual(
+            list(map(_internals.has_tensorflow_custom_gradient, custom)), [True, False]
+        )
+
+    def test_watching_ops(self):
+        ops, x = [], tf.ones([1])
+        with _internals.watching_ops(ops.append):
+            y = tf.nn.leaky_relu(x, alpha=0.5)
+        tf.sin(x)
+        [(op_type, [given], attributes, [result])] = ops
+        self.assertEqual(op_type, "LeakyRelu")
+        self.assertIs(given, x)
+        self.assertIs(result, y)
+        self.assertIn(0.5, attributes)
+
     def test_eager_device(self):
         with tf.device("/CPU:0"):
             self.assertEndsWith(_internals.eager_device(), "CPU:0")

@@ -13,7 +13,7 @@ from tests import memory_probe
 _SHORT_BENCHMARK = """
 import json
 from benchmarks.streaming import drift
-modes = {"eager": 16, "graph": 200, "fit": 200}
+modes = {"eager": 100, "graph": 200, "fit": 200}
 print(json.dumps({m: drift(m, True, n, warm_up=10, longest=16) for m, n in modes.items()}))
 """
 

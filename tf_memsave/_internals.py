@@ -1,6 +1,8 @@
 """Every private TensorFlow, Keras or TFP symbol that the package uses."""
 
 import contextlib
+import inspect
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from tensorflow.python.eager.polymorphic_function import polymorphic_function, t
 from tensorflow.python.framework import (
     auto_control_deps,
     func_graph,
+    op_callbacks,
     op_def_registry,
     ops,
     random_seed,
@@ -75,6 +78,9 @@ in_save_context = save_context.in_save_context
 # The methods through which TensorFlow Probability's sequence models compute their density.
 TFP_DENSITY_METHODS = {"log_prob", "_log_prob", "_forward_filter", "_observation_log_probs"}
 
+# Removing one thread's last op callback would hide some ops from those of other threads.
+_op_callback_lock = threading.RLock()
+
 
 def gradient_override(op: tf.Operation) -> Callable[..., Any] | None:
     return op._gradient_function
@@ -87,6 +93,17 @@ def override_gradient(op: tf.Operation, function: Callable[..., Any]) -> None:
 def has_mapped_gradient(op: tf.Operation) -> bool:
     """Whether `op` was made under a `gradient_override_map`, as by `tf.custom_gradient`."""
     return _attribute(op, "_gradient_op_type") is not None
+
+
+def has_tensorflow_custom_gradient(op: tf.Operation) -> bool:
+    """Whether its `tf.custom_gradient` is one of TensorFlow's own, as that of `swish` is."""
+    function = gradient_function_of(op) if has_mapped_gradient(op) else None
+    for name in ("tape_grad_fn", "grad_fn"):
+        if not inspect.isfunction(function):
+            return False
+        function = inspect.getclosurevars(function).nonlocals.get(name)
+    modules = "tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl"
+    return getattr(function, "__module__", None) in modules
 
 
 def is_compiled_call(op: tf.Operation) -> bool:
@@ -125,6 +142,21 @@ def resume_recording() -> Iterator[None]:
     finally:
         if was_stopped:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+@contextlib.contextmanager
+def watching_ops(note: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
+    """Passes `note` the type, inputs, attributes and outputs of each op that this thread runs."""
+
+    def callback(*op: Any, **_: Any) -> None:
+        note(op[:4])
+
+    with _op_callback_lock:
+        op_callbacks.add_op_callback(callback)
+        try:
+            yield
+        finally:
+            op_callbacks.remove_op_callback(callback)
 
 
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:

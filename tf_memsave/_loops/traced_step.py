@@ -17,13 +17,15 @@ from tf_memsave._loops.program_kernel import ProgramKernel
 from tf_memsave._loops.timeline import Order
 from tf_memsave._replay.program import trace
 from tf_memsave._replay.pure import PureProgram
+from tf_memsave._replay.rehearsal import remembered
 
 
 class TracedStep:
     """`fn(carry, x) -> (carry, y)` over flat lists.
 
-    It is traced at every call of the loop, so it sees Python values as they are now. What is made
-    from the trace is reused for as long as the computation stays the same.
+    It is traced at every call of the loop, so it sees Python values as they are now, unless an
+    owner and a transcript in `rehearsed` vouch for an earlier trace. What is made from the trace is
+    reused for as long as the computation stays the same.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class TracedStep:
         carry: Tensors,
         x_specs: list[tf.TensorSpec],
         name: str,
+        rehearsed: tuple[Any, Hashable] | None = None,
     ) -> None:
         @tf.autograph.experimental.do_not_convert
         def flat_fn(args: Tensors) -> Tensors:
@@ -40,7 +43,11 @@ class TracedStep:
 
         self._carry, self.name = carry, name
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in carry] + x_specs
-        self._program = trace(flat_fn, specs, name)
+        make = functools.partial(trace, flat_fn, specs, name)
+        if rehearsed is None:
+            self._program = make()
+        else:
+            self._program = remembered(rehearsed[0], (rehearsed[1], *specs), make)
         pure = self._program.pure
         self.kernel = _kernel_for(_Computation(pure.signature, len(carry), pure))
 

@@ -1,5 +1,6 @@
 """Runs any cell on the loop engine, by tracing its step."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from tf_memsave._loops.shapes import dimensions
 from tf_memsave._loops.timeline import first_slices
 from tf_memsave._loops.traced_step import TracedStep, checked_carry, converted, step_specs
 from tf_memsave._replay.program import trace
+from tf_memsave._replay.rehearsal import rehearse
 from tf_memsave.layers._call import RecurrentCall, Results, where_rows
 
 
@@ -27,8 +29,10 @@ def run_general(call: RecurrentCall) -> Results:
         new_carry = checked_carry([*new_state, output], carry, f"The cell of {call.name}")
         return new_carry, [output] * bool(layer.return_sequences)
 
-    carry = [*call.state, _zero_output(call)]
-    traced = TracedStep(step, carry, step_specs(xs, call.order), call.name)
+    zero_output, transcript = _first_call(call)
+    carry = [*call.state, zero_output]
+    rehearsed = None if transcript is None else (layer, transcript)
+    traced = TracedStep(step, carry, step_specs(xs, call.order), call.name, rehearsed)
     carry, ys = traced.scan(xs, call.steps, call.order, call.options, layer.unroll)
     return Results(carry[-1], ys, carry[:-1])
 
@@ -47,12 +51,24 @@ def _call_cell(call: RecurrentCall, x: tf.Tensor, state: Tensors) -> tuple[tf.Te
     return output, flat
 
 
-def _zero_output(call: RecurrentCall) -> tf.Tensor:
-    """What a masked step shows before any real one."""
-    [first] = first_slices(call.order, [call.sequences])
-    if not call.layer.unroll:
-        # Keras' loop makes this extra call too, and a cell's seeds and counters move with it.
-        return tf.zeros_like(_call_cell(call, first, call.state)[0])
+def _first_call(call: RecurrentCall) -> tuple[tf.Tensor, Hashable | None]:
+    """What a masked step shows before any real one and, in eager mode, what the cell did.
+
+    Keras' rolled loop makes this extra call too, and a cell's seeds and counters move with it.
+    """
+    layer, [first] = call.layer, first_slices(call.order, [call.sequences])
+    if layer.unroll:
+        return _traced_zero_output(call, first), None
+    if not tf.executing_eagerly() or tf.distribute.has_strategy():
+        return tf.zeros_like(_call_cell(call, first, call.state)[0]), None
+    (output, _), transcript = rehearse(
+        lambda x, *state: _call_cell(call, x, list(state)), [first, *call.state]
+    )
+    flags = layer.return_sequences, layer.zero_output_for_mask, len(layer.losses)
+    return tf.zeros_like(output), (transcript, flags, _internals.eager_device())
+
+
+def _traced_zero_output(call: RecurrentCall, first: tf.Tensor) -> tf.Tensor:
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in (first, *call.state)]
 
     @tf.autograph.experimental.do_not_convert
