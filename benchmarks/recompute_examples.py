@@ -102,7 +102,8 @@ def unseeded_random(wrap):
 
 @case("`tf.random` with a seed")
 def seeded_random(wrap):
-    seeds = iter(range(100))  # In a graph, two ops with one seed draw the same.
+    # In a graph two ops with one seed draw the same, and older XLA ignores a seed's last bit.
+    seeds = iter(range(1, 200, 2))
     return drawing(wrap, lambda: tf.random.uniform([4, 3], seed=next(seeds)))
 
 

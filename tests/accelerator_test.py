@@ -1,5 +1,6 @@
 """Swapping and cuDNN. All but `RealGpuTest` run with no GPU, on stand-ins."""
 
+import importlib
 import warnings
 from unittest import mock
 
@@ -7,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
-from keras.src.backend.tensorflow import rnn as keras_rnn
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 
@@ -127,6 +127,7 @@ class CudnnTest(StandInTest):
         x = make_input(kind, 3)
         support.share_weights(layer, layer, x.shape)
         weights = [tf.constant(weight) for weight in layer.get_weights()]
+        keras_rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
         with (
             mock.patch.object(keras_rnn, "_is_gpu_available", return_value=True),
             mock.patch.object(tf.raw_ops, "CudnnRNNV3", side_effect=NotImplementedError) as op,

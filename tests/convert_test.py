@@ -62,9 +62,15 @@ class ConvertTest(parameterized.TestCase):
             model.compile(keras.optimizers.SGD(0.1, 0.9), "mse")
             fit(model, 320)
         with self.assertRaisesRegex(ValueError, "smallest budget"):
-            fit(ms.convert(ours, memory_budget="1KiB"))
-        # The last batch is short, so Keras traces again with the batch size unknown.
-        assert_close(fit(ms.convert(ours, memory_budget="72KiB")), fit(stock))
+            fit(ms.convert(ours, memory_budget="1KiB"), 320)
+        assert_close(fit(ms.convert(ours, memory_budget="90KiB"), 320), fit(stock, 320))
+
+    @absltest.skipIf(keras.__version__.startswith("3.9."), "It traces only for any batch size.")
+    def test_a_budget_outlasts_a_short_last_batch(self):
+        stock, ours = mlp(8), ms.convert(mlp(8), memory_budget="72KiB")
+        for model in (stock, ours):
+            model.compile(keras.optimizers.SGD(0.1, 0.9), "mse")
+        assert_close(fit(ours), fit(stock))
 
     def test_under_a_mirrored_strategy(self):
         results = []

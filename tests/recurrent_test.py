@@ -62,7 +62,6 @@ class SameNumbersTest(parameterized.TestCase):
         ("SimpleRNN", {"activation": None, "go_backwards": True, "masked": True}),
         ("SimpleRNN", {"kernel_regularizer": "l2", "activity_regularizer": "l1"}),
         ("SimpleRNN", {"trainable": False, "dropout": 0.5}),
-        ("GRU", {"dropout": 1.0, "training": True}),
         ("ConvLSTM1D", {"padding": "same", "masked": np.arange(63).reshape(3, 7, 3) % 4 > 0}),
         ("SimpleRNN", {"stateful": True, "calls": 3}),
         ("ConvLSTM3D", {"padding": "same", "dtype": "float32", "tolerance": 1e-4, "steps": 3}),
@@ -152,6 +151,10 @@ class SameNumbersTest(parameterized.TestCase):
     def test_a_short_unrolled_layer_zeroes_the_right_steps(self):
         options = {"go_backwards": True, "zero_output_for_mask": True, "return_sequences": True}
         compare("SimpleRNN", steps=5, masked=True, unroll=True, segment_length=None, **options)
+
+    @absltest.skipIf(keras.__version__.startswith("3.9."), "It refuses this rate.")
+    def test_a_dropout_rate_of_one(self):
+        compare("GRU", dropout=1.0, training=True)
 
     def test_relu_passes_on_a_nan_gradient(self):
         stock, ours, x = pair("SimpleRNN", activation="relu", segment_length=4)

@@ -8,7 +8,7 @@ from tests import memory_probe
 class StepExamplesTest(parameterized.TestCase):
     @parameterized.parameters("--nounroll", "--unroll")
     def test_custom_step(self, loop):
-        flags = ["--steps=3", "--batch_size=2", "--units=2", "--updates=2", loop]
+        flags = ["--steps=17", "--batch_size=2", "--units=2", "--updates=2", loop]
         output = memory_probe.run_python("-m", "examples.custom_step", *flags)
         self.assertRegex(output, r"(?s)On the loop engine.*update 2: loss \d")
 

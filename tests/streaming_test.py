@@ -20,7 +20,9 @@ print(json.dumps({m: drift(m, True, n, warm_up=10, longest=16) for m, n in modes
 
 class StreamingTest(absltest.TestCase):
     def test_memory_is_flat_with_a_new_length_at_every_step(self):
-        output = memory_probe.run_python("-c", _SHORT_BENCHMARK)
+        # oneDNN keeps a little for each new shape of the other layers.
+        environment = {"TF_ENABLE_ONEDNN_OPTS": "0"}
+        output = memory_probe.run_python("-c", _SHORT_BENCHMARK, env=environment)
         figures = json.loads(output.splitlines()[-1])
         for mode in "eager", "graph", "fit":
             self.assertLess(figures[mode]["drift_mib"], 2, mode)

@@ -6,6 +6,9 @@ from tf_memsave._loops.kernel import Tensors
 from tf_memsave._loops.segments import once
 from tf_memsave._loops.totals import sum_dtype
 
+# Older XLA gives a transposed product a layout that its own CPU kernel then refuses.
+_TRANSPOSES_PRODUCTS = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+
 
 class Projection:
     """`(x * mask) @ matrix`, for one step or a whole segment of `x`.
@@ -59,6 +62,8 @@ def _product(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
 def _transposed_product(d: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
     if d.shape.rank > 2:
         return _product(d, tf.transpose(matrix))
+    if not _TRANSPOSES_PRODUCTS:
+        return tf.matmul(d, matrix, transpose_b=True)
     # A CPU repacks the right operand at every step, so that should be the small one.
     [transposed] = once(tf.matmul(matrix, d, transpose_b=True))
     return tf.transpose(transposed)

@@ -35,7 +35,8 @@ class _BackwardSweep(Sweep):
     ) -> None:
         super().__init__(loop, plan, inputs)
         self.d_outputs, self.wanted = d_outputs, wanted
-        self.reserves = self.reserve_store()
+        if not is_known_to_be(plan.steps, 0):  # Older XLA cannot read a window of nothing.
+            self.reserves = self.reserve_store()
 
     def run(self, saved: Saved, d_state: Gradients) -> Inputs:
         sums = self._zeros(d_state)
