@@ -195,5 +195,14 @@ class BudgetTest(parameterized.TestCase):
             self.assertBetween(parse_budget(format_size(size)).size, size, size * 1.1)
 
 
+class EvenedTest(absltest.TestCase):
+    def test_it_shortens_the_segments_and_keeps_their_number(self):
+        for steps, segment in itertools.product(range(1, 70), (1, 4, 16)):
+            plan = Plan(steps, segment, 0, 0, 0, 0, 0, 0)
+            evened = plan.evened()
+            self.assertEqual(evened.segments, plan.segments)
+            self.assertLess((evened.segment - 1) * evened.segments, steps)
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -49,9 +49,9 @@ def run_loop(
             if infers:
                 plan = _without_backward(plan)
             elif whole_sweeps.are_worth_compiling(loop, planner, options, plan):
-                is_claimed = whole_sweeps.claim(loop, step_inputs, plan.steps)
-                loop = dataclasses.replace(loop, compiles_sweeps=is_claimed)
-                plan = _plan(loop, planner, options, subject)
+                if whole_sweeps.claim(loop, step_inputs, plan.steps):
+                    loop = dataclasses.replace(loop, compiles_sweeps=True)
+                    plan = _plan(loop, planner, options, subject).evened()
             shapes = layout.output_shapes
             if shares_traces(loop) and not loop.compiles_sweeps:
                 shapes = tf.nest.map_structure(tf.convert_to_tensor, shapes)

@@ -42,6 +42,10 @@ class Plan(NamedTuple):
         """How many segments have no reserve after the forward pass."""
         return self.segments - self.kept
 
+    def evened(self) -> "Plan":
+        """As many segments, as short as they can be: a short last one is padded to full work."""
+        return self._replace(segment=-(-self.steps // self.segments)) if self.steps else self
+
     def held_bytes(self, sizes: Sizes) -> Number:
         """What stays alive from the forward pass until the backward pass ends.
 
