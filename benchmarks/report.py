@@ -3,7 +3,7 @@
 import pathlib
 import sys
 
-from benchmarks import plots, results, tables
+from benchmarks import catalog, plots, results, tables
 
 _MARKER = "<!-- Everything below is written by `python -m benchmarks`. -->"
 
@@ -12,6 +12,8 @@ def write(results_path):
     """Writes NAME.md and NAME-*.png beside NAME.json, keeping the page's text above the marker."""
     path = pathlib.Path(results_path)
     data = results.Results(path).data
+    position = {row.key: index for index, row in enumerate(catalog.all_rows())}
+    data["rows"] = dict(sorted(data["rows"].items(), key=lambda item: position.get(item[0], -1)))
     sections = ["## Results", tables.machine(data["machine"]), tables.summary(data["rows"])]
     for name, draw in plots.PLOTS.items():
         if figure := draw(data["rows"]):
