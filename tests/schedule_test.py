@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from tf_memsave._schedule import revolve
 from tf_memsave._schedule.budget import format_size, parse_budget
 from tf_memsave._schedule.online import OnlinePlanner
-from tf_memsave._schedule.plan import Sizes
+from tf_memsave._schedule.plan import Plan, Sizes
 from tf_memsave._schedule.planner import Planner
 
 

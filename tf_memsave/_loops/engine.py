@@ -48,10 +48,11 @@ def run_loop(
             plan = _plan(loop, planner, options, subject)
             if infers:
                 plan = _without_backward(plan)
-            elif whole_sweeps.are_worth_compiling(loop, planner, options, plan):
-                if whole_sweeps.claim(loop, step_inputs, plan.steps):
-                    loop = dataclasses.replace(loop, compiles_sweeps=True)
-                    plan = _plan(loop, planner, options, subject).evened()
+            elif whole_sweeps.are_worth_compiling(loop, planner, options, plan) and (
+                whole_sweeps.claim(loop, step_inputs, plan.steps)
+            ):
+                loop = dataclasses.replace(loop, compiles_sweeps=True)
+                plan = _plan(loop, planner, options, subject).evened()
             shapes = layout.output_shapes
             if shares_traces(loop) and not loop.compiles_sweeps:
                 shapes = tf.nest.map_structure(tf.convert_to_tensor, shapes)
