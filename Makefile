@@ -15,10 +15,10 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.character_model --compare $(ARGS)
 
 test: .venv-dev/installed
-	.venv-dev/bin/python -m pytest -n 2 $(ARGS)
+	.venv-dev/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .
