@@ -102,7 +102,7 @@ def unseeded_random(wrap):
 
 @case("`tf.random` with a seed")
 def seeded_random(wrap):
-    # In a graph two ops with one seed draw the same, and older XLA ignores a seed's last bit.
+    # In a graph two ops with one seed draw the same.
     seeds = iter(range(1, 200, 2))
     return drawing(wrap, lambda: tf.random.uniform([4, 3], seed=next(seeds)))
 

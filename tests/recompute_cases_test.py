@@ -9,6 +9,12 @@ from benchmarks.recompute_cases import MODES, SAME, compare, observe
 
 
 class RecomputeCasesTest(parameterized.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        # In TensorFlow 2.19, a process's first two seeded XLA draws are equal, with us or without.
+        observe(recompute_examples.seeded_random, lambda fn: fn, "XLA")
+
     @parameterized.named_parameters(
         (f"{case.__name__}_{mode}", case, mode)
         for case in recompute_examples.CASES.values()
