@@ -41,7 +41,7 @@ py_library(
 
 EXAMPLE_HELPERS = [
     "examples/__init__.py",
-    "examples/csv_*.py",
+    "examples/csv_series.py",
     "examples/text_files.py",
 ]
 

@@ -1,183 +1,75 @@
-"""Reads a time series from a CSV file as people and spreadsheets save it."""
+"""Reads a time series from a CSV file, or raises a ValueError that names the flag to give."""
 
-import csv
-import dataclasses
+import io
 import re
-import unicodedata
 
-import numpy as np
 import pandas as pd
-from absl import logging
 
-from examples import csv_cells, text_files
+from examples import text_files
 
-_TIME_NAME = re.compile(r"\b(date|datetime|time|timestamp|year|month|week|day|step|t)\b", re.I)
-_MOST_STEPS_PER_ROW = 20
-
-
-@dataclasses.dataclass
-class _Table:
-    cells: pd.DataFrame  # Text, by the line on which a row starts and by column number.
-    widths: pd.Series  # How many fields each row has.
-    delimiter: str
-
-    def columns_of(self, looks_right) -> list[int]:
-        """The columns in which at least half of the cells with digits pass `looks_right`."""
-        with_digits = {c: cells[cells.str.contains(r"\d")] for c, cells in self.cells.items()}
-        return [
-            column
-            for column, cells in with_digits.items()
-            if len(cells) > 1 and cells.map(looks_right).mean() >= 0.5
-        ]
-
-    def column_named(self, name: str, flag: str) -> int:
-        for _, row in self.cells.head(100).iterrows():
-            if (matches := row.str.casefold() == name.strip().casefold()).any():
-                return matches.idxmax()
-        raise ValueError(f"--{flag}={name!r} is not the name of a column. Check the header.")
+_MISSING = r"(?i)(|--?|\.|\?|#?n/?a|nan|none|null)\s*"
+_DATE = r".*(\d[-/:]\d|\d\.\d\d?\.\d\d|[A-Za-z]{3}[- ]\d\d|Q\d)|(19|20)\d\d[01]\d(\d\d)?$"
+_FORMATS = "ISO8601|%d/%m/%Y|%m/%d/%Y|%d.%m.%Y|%m.%d.%Y|%d-%b-%Y|%d %b %Y|%b %d, %Y|%b %Y|%Y%m"
+_SKIP = "Leave out titles, units and totals with --skip_rows."
 
 
-def read_series(
-    path, *, time_column=None, value_column=None, date_format=None, decimal=None, encoding=None
-) -> pd.Series:
-    """The values at evenly spaced, rising times, with NaN for missing values and absent rows.
-
-    The index holds dates or numbers; without a time column, it counts the rows. Raises ValueError,
-    with a message for the user, for a file that is wrong or ambiguous.
-    """
-    text = unicodedata.normalize("NFKC", text_files.read_text(path, encoding))
-    try:
-        table = _split(text)
-        dates = table.columns_of(csv_cells.looks_like_date)
-        numbers = table.columns_of(csv_cells.looks_like_number)
-        time = table.column_named(time_column, "time_column") if time_column else None
-        value = table.column_named(value_column, "value_column") if value_column else None
-        if time is None:
-            time = next((column for column in dates if column != value), None)
-        candidates = [column for column in numbers if column != time] if value is None else [value]
-        if not candidates:
-            raise ValueError(
-                "found no column of numbers. Give a column of times and one of values."
-            )
-
-        names, body = _header_and_body(table, candidates[0] if time is None else time)
-        # A column without a name among named ones holds row numbers.
-        candidates = [column for column in candidates if names[column]] or candidates
-        if time is None:
-            others = [column for column in numbers if column != value] if len(numbers) > 1 else []
-            time = _numeric_time_column(others, names, body)
-            candidates = [column for column in candidates if column != time] or numbers[-1:]
-        if len(candidates) > 1:
-            logging.warning(
-                "Fitting column %s. For another, give --value_column.",
-                names[candidates[0]] or candidates[0] + 1,
-            )
-
-        if time is None:
-            values = csv_cells.read_numbers(body[candidates[0]], decimal, table.delimiter)
-            series = values.reset_index(drop=True)
-        else:
-            body = body[(body != "").any(axis=1)]
-            values = csv_cells.read_numbers(body[candidates[0]], decimal, table.delimiter)
-            if time in dates or date_format:
-                times = csv_cells.read_dates(body[time], date_format)
-            else:
-                times = csv_cells.read_numbers(body[time], decimal, table.delimiter)
-            series = _on_a_grid(times, values, body[time])
-        if series.count() < 3:
-            raise ValueError(f"found {series.count()} values. A series needs at least 3.")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    return series.rename(names[candidates[0]] or "value")
+def read_series(path: str, **flags: str) -> pd.Series:
+    """The values at evenly spaced, rising times, with NaN for missing values and absent rows."""
+    text = text_files.read_text(path, flags.get("encoding"))
+    table = _read_table(text, [int(row) for row in re.findall(r"\d+", flags.get("skip_rows", ""))])
+    dates = [name for name in table if table[name].dropna().str.match(_DATE).mean() > 0.5]
+    named = table.filter(regex=r"(?i)^(year|month|week|day|date|time|timestamp|step|t)$").columns
+    time = flags.get("time_column", [*dates, *named, "none" if table.shape[1] == 1 else None][0])
+    numbers = [name for name in table if name != time and table[name].str.match(r"\W*\d").any()]
+    value = flags.get("value_column", numbers[0] if len(numbers) == 1 else None)
+    if value not in numbers or time not in [*table, "none"]:
+        raise ValueError(f"Choose --value_column and --time_column from {list(table)}. {_SKIP}")
+    marks = flags.get("decimal", ".|," if re.search(r'[\t;|]|"\W*[\d.]+,\d', text) else ".")
+    cells = table.get(time, table.index.to_series().astype(str)).fillna("").str.strip()
+    times = _read_column(cells, flags.get("date_format", _FORMATS if time in dates else marks))
+    values = _read_column(table[value][~table[value].str.fullmatch(_MISSING, na=True)], marks)
+    gaps = times.sort_values().diff().dropna()
+    steps = gaps / gaps[gaps <= 1.2 * gaps.quantile(0.25)].mean()  # Months differ in length.
+    even = (steps - steps.round().clip(1, 20 * len(times))).abs() < 0.25
+    _refuse(cells, ~even, "repeats a time or breaks their even spacing. Check --time_column")
+    position = steps.round().cumsum().reindex(times.index, fill_value=0).astype(int)
+    rows = pd.Series(times.index, index=position).reindex(range(position.max() + 1))
+    return pd.Series(rows.map(values).array, rows.map(times).interpolate().array, float, value)
 
 
-def _split(text: str) -> _Table:
-    unquoted = re.sub(r'(?m)(^|[\t;|,])"[^"]*"', r'\1""', text)
-    filled = [line for line in unquoted.splitlines() if line.strip()]
-    # A comma comes last, since files with another delimiter have commas in their numbers.
-    common = (mark for mark in "\t;|" if 2 * sum(mark in line for line in filled) > len(filled))
-    delimiter = next(common, ",")
-    # pandas.read_csv gives neither the line of a row nor its number of fields.
-    lines = re.findall(r".*\n|.+", text)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows, start = {}, 0
-    try:
-        for row in reader:
-            # A loose quote is harmless, unless it takes the rows below it into its cell.
-            if any(delimiter in cell.partition("\n")[2] for cell in row):
-                next(csv.reader(lines[start : reader.line_num], reader.dialect, strict=True))
-            rows[start + 1], start = [cell.strip() for cell in row], reader.line_num
-    except csv.Error:
-        raise ValueError(
-            f"line {start + 1}: {lines[start].strip()!r} leaves a quote open. Close or remove it."
-        ) from None
-    cells = pd.DataFrame([dict(enumerate(row)) for row in rows.values()], index=rows.keys())
-    return _Table(cells.fillna("").astype(str), cells.count(axis=1), delimiter)
+def _read_table(text: str, skip_rows: list[int]) -> pd.DataFrame:
+    rows = pd.Series(dict(enumerate(re.findall(r'(?:\B"[^"]*"\B|.)*\n', text + "\n"), start=1)))
+    rows = rows[~rows.index.isin(skip_rows) & ~rows.str.fullmatch(r'sep=.\s*|[\s,;|"]*')]
+    bare = rows.str.replace(r'\B"[^"]*"\B|\n', "", regex=True)
+    sep = next((mark for mark in "\t;|" if bare.str.count(f"[{mark}]").median() >= 1), ",")
+    width = "".join(bare.head(1)).count(sep) + 1  # read_csv would drop the cells beyond it.
+    faulty = bare.str.contains(r'\B"') | (bare.str.rstrip(sep).str.count(f"[{sep}]") >= width)
+    _refuse(rows, faulty, "has an open quote, or more fields than the first row")
+    header = None if rows.head(1).str.match(r"(.*[\t;|,])?\W*\d").all() else 0
+    options = {"sep": sep, "header": header, "usecols": range(width), "skipinitialspace": True}
+    table = pd.read_csv(io.StringIO("".join(rows.str.normalize("NFKC"))), dtype=str, **options)
+    return table.set_axis(rows.tail(len(table)).index).rename(columns=lambda n: str(n).strip())
 
 
-def _header_and_body(table: _Table, key: int) -> tuple[pd.Series, pd.DataFrame]:
-    """The column names, and the rows from the first to the last with a datum in column `key`."""
-    cells = table.cells
-    data = cells[key].map(lambda c: csv_cells.looks_like_date(c) or csv_cells.looks_like_number(c))
-    if not data.any():
-        raise ValueError(f"column {key + 1} holds neither dates nor numbers.")
-    first, last = data[data].index[[0, -1]]
-    above, body, below = cells.loc[: first - 1], cells.loc[first:last], cells.loc[last + 1 :]
-    for line, row in below[(below != "").any(axis=1)].iterrows():
-        logging.warning("Ignoring line %d, below the data: %s", line, " ".join(row).strip())
-
-    # A row of units has brackets, or nothing, under the name of the time column.
-    headers = above[above[key].str.match(r"[^(\[`]") & ~csv_cells.is_missing(above[key])]
-    if not (headers.drop(columns=key) != "").any(axis=None):  # pandas leaves its index unnamed.
-        unnamed = above[(above[key] == "") & (above != "").any(axis=1)]
-        headers = headers if unnamed.empty else unnamed
-    if headers.empty:
-        return pd.Series("", cells.columns), body
-    header = headers.index[-1]
-    surplus = (body.loc[:, table.widths[header] :] != "").any(axis=1)
-    if surplus.any():
-        raise ValueError(
-            f"line {surplus.idxmax()} has more fields than the header on line {header}. "
-            f"Name every column, and put quotes around numbers that contain {table.delimiter!r}."
-        )
-    return cells.loc[header], body
+def _read_column(cells: pd.Series, spellings: str) -> pd.Series:
+    flag = "--decimal" if spellings[0] in ".," else "--date_format"
+    readings = pd.DataFrame({way: _parse(cells, way) for way in spellings.split("|")})
+    best, fitting = readings[readings.count().idxmax()], readings.dropna(axis=1)
+    _refuse(cells, best.isna(), f"cannot be read. Correct it, or give {flag}")
+    _refuse(cells, fitting.nunique(axis=1) > 1, f"is ambiguous. Give a {flag} of {list(fitting)}")
+    return best
 
 
-def _numeric_time_column(columns: list[int], names: pd.Series, body: pd.DataFrame) -> int | None:
-    for column in columns:
-        if _TIME_NAME.search(names[column].replace("_", " ")):
-            return column
-    for column in columns[:1]:
-        steps = pd.to_numeric(body[column], errors="coerce").dropna().diff().dropna()
-        if len(steps) and (steps == steps.iloc[0]).mean() > 0.5:
-            return column
-    return None
+def _parse(cells: pd.Series, way: str) -> pd.Series:
+    if way in (".", ","):
+        thousands = rf"(?<=\d)(?<!\b0)(?<!\d{{4}})(?![{way}])[.,'\u2019\s](?=\d{{3}}\b)"
+        digits = cells.str.replace(f"[$€£¥%]|{thousands}", "", regex=True).str.strip()
+        digits = digits.str.translate(str.maketrans(f".{way}\u2212", "?.-"))
+        return pd.to_numeric(digits.where(digits.str.contains(r"\d")), errors="coerce")
+    months = cells.str.replace(r"[- ]?Q(\d)$", lambda q: f"-{3 * int(q[1]) - 2:02}", regex=True)
+    return pd.to_datetime(months, format=way, errors="coerce", utc=True).dt.tz_localize(None)
 
 
-def _on_a_grid(times: pd.Series, values: pd.Series, spelled: pd.Series) -> pd.Series:
-    """Sorts the values by time, and puts NaN at the steps that have no row."""
-
-    def refuse(faulty: pd.Series, fault: str) -> None:
-        if faulty.any():
-            raise ValueError(
-                f"line {faulty.idxmax()}: the time {spelled[faulty.idxmax()]!r} {fault}"
-            )
-
-    refuse(times.isna(), "is missing. Fill it in, or remove the row.")
-    refuse(times.duplicated(), "occurs twice. Keep one series a file, with one row for each time.")
-    times = times.sort_values()
-    gaps = times.diff().iloc[1:]
-    if times.dtype.kind == "M" and gaps.min() >= pd.Timedelta(days=25):
-        months = (12 * times.dt.year + times.dt.month).diff().iloc[1:]
-        # Months differ in length. Four-weekly rows, though, sometimes share one.
-        gaps = months if gaps.nunique() > 1 and months.min() > 0 else gaps
-    steps = gaps / gaps.quantile(0.25, interpolation="lower")
-    refuse(
-        ((steps - steps.round()).abs() > 0.25) | (steps < 0.5),
-        "breaks the even spacing of the others. Correct it, or resample the series.",
-    )
-    refuse(steps > _MOST_STEPS_PER_ROW * len(times), "lies far from the others. Check its year.")
-    positions = np.concatenate([[0], steps.round().cumsum()]).astype(int)
-    grid = range(positions[-1] + 1)
-    index = pd.Index(times.set_axis(positions).reindex(grid).interpolate().rename(None))
-    return values[times.index].set_axis(positions).reindex(grid).set_axis(index)
+def _refuse(cells: pd.Series, faulty: pd.Series, fault: str) -> None:
+    for row in faulty.index[faulty]:
+        raise ValueError(f"Row {row}: {cells[row].strip()!r} {fault}. {_SKIP}")

@@ -5,10 +5,14 @@ python -m examples.time_series --csv sales.csv --value_column units --period 7
 
 The default series is the weekly CO2 record of Mauna Loa (Keeling and Whorf 2004, public domain),
 which statsmodels ships.
+
+The file's first row names the columns, or else they are numbered from 0. Empty cells and absent
+rows count as missing. Leave out titles, units and totals by their row numbers: --skip_rows 1,2,40.
 """
 
 import importlib.resources
 import pathlib
+import re
 
 import numpy as np
 import pandas as pd
@@ -21,11 +25,17 @@ import tf_memsave as ms
 from examples import csv_series
 
 CSV = flags.DEFINE_string("csv", None, "A file with a column of times and one of values.")
-TIME_COLUMN = flags.DEFINE_string("time_column", None, "Its name; by default, the first dates.")
-VALUE_COLUMN = flags.DEFINE_string("value_column", None, "Its name; by default, the first numbers.")
-DATE_FORMAT = flags.DEFINE_string("date_format", None, "Such as %d/%m/%Y, if that is ambiguous.")
+TIME_COLUMN = flags.DEFINE_string(
+    "time_column", None, "Its name, or none to count the rows; by default, the first dates."
+)
+VALUE_COLUMN = flags.DEFINE_string("value_column", None, "Its name, if several hold numbers.")
+DATE_FORMAT = flags.DEFINE_string("date_format", None, "Such as %d/%m/%y, if that is not clear.")
 DECIMAL = flags.DEFINE_enum("decimal", None, [".", ","], "The decimal mark, if that is ambiguous.")
 ENCODING = flags.DEFINE_string("encoding", None, "The file's encoding, if it is not Unicode.")
+SKIP_ROWS = flags.DEFINE_string("skip_rows", None, "Rows that hold no data, such as 1,2,40.")
+flags.register_validator(
+    SKIP_ROWS, lambda rows: re.fullmatch(r"[\d, ]*", rows or ""), "List each row, as in 1,2,40."
+)
 PERIOD = flags.DEFINE_float(
     "period", None, "Steps in a season, or 0 for none; by default, from the dates.", lower_bound=0
 )
@@ -111,11 +121,14 @@ def draw(series, period, mean, deviation):
 
 def read_series():
     path = CSV.value or importlib.resources.files("statsmodels") / "datasets/co2/co2.csv"
-    options = TIME_COLUMN, VALUE_COLUMN, DATE_FORMAT, DECIMAL, ENCODING
+    options = TIME_COLUMN, VALUE_COLUMN, DATE_FORMAT, DECIMAL, ENCODING, SKIP_ROWS
+    given = {flag.name: flag.value for flag in options if flag.value}
     try:
-        series = csv_series.read_series(path, **{flag.name: flag.value for flag in options})
+        series = csv_series.read_series(path, **given)
     except ValueError as error:
         raise app.UsageError(str(error)) from None
+    if series.count() < 3:
+        raise app.UsageError(f"{path} has {series.count()} values. A fit needs at least 3.")
     if series.nunique() == 1:
         raise app.UsageError(f"Every value in {path} is {series.max():g}. There is nothing to fit.")
     return series
