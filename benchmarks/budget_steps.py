@@ -5,7 +5,7 @@ import keras
 from benchmarks import tensorflow_steps
 from benchmarks.workloads import models, zoo
 from tf_memsave._schedule.budget import parse_budget
-from tf_memsave._step import tracing
+from tf_memsave._trace import tracing
 
 _MIB = 2**20
 

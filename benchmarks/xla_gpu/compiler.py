@@ -14,8 +14,8 @@ import tensorflow as tf
 from benchmarks import extensions
 from benchmarks.xla_gpu.launches import Launches, launches_of
 from tf_memsave import _target
+from tf_memsave._budget.xla import buffers
 from tf_memsave._schedule import devices
-from tf_memsave._step.xla import buffers
 from tf_memsave._tf import internals
 
 _REPLY = ctypes.CFUNCTYPE(None, ctypes.c_bool, ctypes.c_void_p, ctypes.c_size_t)

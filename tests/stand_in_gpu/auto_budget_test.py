@@ -10,9 +10,9 @@ import tf_memsave as ms
 from tests.stand_in_gpu.device import on_stand_in, start_growing_pool, usage_of
 from tests.stand_in_gpu.support import assert_close
 from tests.steps import gradient_step, mlp, normal
+from tf_memsave._analysis.notes import GraphNotes
+from tf_memsave._budget.auto_budget import AutoBudget
 from tf_memsave._schedule import devices
-from tf_memsave._step.auto_budget import AutoBudget
-from tf_memsave._step.notes import GraphNotes
 
 LIMIT = 16 * 2**30
 

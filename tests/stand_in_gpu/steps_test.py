@@ -9,8 +9,8 @@ import tensorflow as tf
 import tf_memsave as ms
 from tests.stand_in_gpu.device import on_stand_in, usage_of
 from tests.stand_in_gpu.support import SMALL_BYTES, assert_close, gradients_of, right_padded
+from tf_memsave._cli import command_line
 from tf_memsave._schedule import devices
-from tf_memsave._step import cli
 
 slow = pytest.mark.slow
 
@@ -193,4 +193,4 @@ def test_a_large_weight_is_updated_in_rows_on_the_device():
 @pytest.mark.slow
 @on_stand_in
 def test_the_check_command_passes():
-    assert cli.main(["check", "--steps", "70"]) == 0
+    assert command_line.main(["check", "--steps", "70"]) == 0

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_memsave as ms
 from tests.stand_in_gpu.device import on_stand_in, usage_of
 from tests.stand_in_gpu.support import SMALL_BYTES, assert_close, gradients_of
-from tests.step.passes.chunks_support import forced_chunks
+from tests.tiling.chunks_support import forced_chunks
 
 layers = keras.layers
 

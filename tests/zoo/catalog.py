@@ -2,7 +2,7 @@
 
 import functools
 
-from tests.step.passes.chunks_support import forced_chunks
+from tests.tiling.chunks_support import forced_chunks
 from tests.zoo import applications, architectures, comparison, plain_loops
 from tests.zoo.random_graphs import random_task
 from tests.zoo.training import Saving, Setting

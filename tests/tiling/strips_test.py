@@ -1,0 +1,169 @@
+"""One large image, volume or signal runs in strips, with the gradients of the plain step."""
+
+import functools
+import random
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_memsave as ms
+from benchmarks import peak
+from tests import processes
+from tests.steps import assert_close
+from tests.tiling.chunks_support import forced_chunks
+from tf_memsave._tf import internals
+
+L = keras.layers
+WIDTH = 2
+
+
+def random_network(rng, x, weights, depth=0):
+    """Ops that keep the shape of `x`, around a network on a coarser scale."""
+
+    def kernel(*shape):
+        values = np.random.default_rng(rng.randrange(999)).normal(size=shape) / 2
+        return weights(tf.constant(values, x.dtype))
+
+    def square():
+        return rng.randint(1, 5), rng.randint(1, 4)
+
+    def convolved(h, stride=1):
+        return tf.tanh(tf.nn.conv2d(h, kernel(*square(), h.shape[-1], WIDTH), stride, "SAME"))
+
+    def resized(h, method):
+        return tf.cast(tf.image.resize(tf.cast(h, tf.float32), x.shape[1:3], method), h.dtype)
+
+    def noisy(h):
+        return h * tf.cast(tf.random.stateless_uniform(tf.shape(h), [1, 2]), h.dtype)
+
+    alike = [
+        convolved,
+        noisy,
+        lambda h: tf.nn.depthwise_conv2d(h, kernel(*square(), WIDTH, 1), [1] * 4, "SAME"),
+        lambda h: tf.nn.max_pool2d(h, square(), 1, "SAME"),
+        lambda h: tf.nn.avg_pool2d(h, square(), 1, "SAME"),
+        lambda h: h * tf.sigmoid(tf.reduce_mean(h, [1, 2], keepdims=True)),
+        lambda h: tf.nn.bias_add(h, kernel(WIDTH)) @ kernel(WIDTH, WIDTH),
+    ]
+    h = convolved(x)
+    for _ in range(rng.randint(0, 2)):
+        h = rng.choice(alike)(h)
+    if depth == 2:
+        return h
+    step = rng.choice([n for n in (2, 2, 3) if x.shape[1] % n == x.shape[2] % n == 0])
+    down = [
+        lambda h: convolved(h, step),
+        lambda h: tf.nn.max_pool2d(h, step, step, "VALID"),
+        lambda h: tf.nn.max_pool2d(h, step + 1, step, "SAME"),
+        lambda h: tf.nn.avg_pool2d(h, step + 2, step, "SAME"),
+        lambda h: tf.nn.space_to_depth(h, step),
+    ]
+    up = [
+        lambda h: tf.nn.conv2d_transpose(h, kernel(*square(), WIDTH, WIDTH), tf.shape(skip), step),
+        lambda h: L.UpSampling2D(step, dtype=h.dtype.name)(h),
+        # XLA has no gradient for the first.
+        lambda h: resized(h, "bilinear" if internals.in_xla_context() else "nearest"),
+        lambda h: resized(h, "bilinear"),
+        lambda h: tf.nn.depth_to_space(h @ kernel(WIDTH, WIDTH * step**2), step),
+    ]
+    skip = h
+    h = rng.choice(up)(random_network(rng, rng.choice(down)(h), weights, depth + 1))
+    return convolved(tf.concat([h, skip], -1))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks(seed):
+    """Strips of one to three positions are far narrower than their margins."""
+    is_compiled, batch = seed % 4 == 3, None if seed % 3 == 1 else 2
+
+    def step(x):
+        made = []
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            watched = lambda weight: (tape.watch(weight), made.append(weight), weight)[-1]
+            y = random_network(random.Random(seed), x, watched)
+            loss = tf.reduce_mean(tf.sin(y))
+        return loss, tf.identity(y), tape.gradient(loss, [x, *made])
+
+    shape = [2, 36 * (1 + seed % 5), 36, 1]
+    x = tf.constant(np.random.default_rng(seed).normal(size=shape))
+    options = {"jit_compile": is_compiled, "autograph": False}
+    options["input_signature"] = [tf.TensorSpec([batch, *shape[1:]], tf.float64)]
+    ours, plain = (tf.function(f, **options) for f in (ms.checkpoint_gradients(step), step))
+    with forced_chunks(
+        [1, 2, 3, 7][seed % 4], [1e-3, 1 / 5][seed % 7 == 0], in_strips=True
+    ) as found:
+        results = ours(x)
+    assert found and all(own.axis for own in found)
+    resizes = any(
+        "Resize" in op.type for op in plain.get_concrete_function().graph.get_operations()
+    )
+    assert_close(results, plain(x), 1e-4 if resizes else 1e-9)  # Those work in float32.
+
+
+def unet(shape, width=4, normalise=None):
+    convolution, pooling, transposed = (
+        getattr(L, name.format(len(shape) - 1))
+        for name in ("Conv{}D", "MaxPooling{}D", "Conv{}DTranspose")
+    )
+
+    def block(h, filters):
+        h = convolution(filters, 3, padding="same", use_bias=not normalise)(h)
+        return L.ReLU()(normalise()(h) if normalise else h)
+
+    image = keras.Input(shape)
+    top = block(block(image, width), width)
+    h = L.Dropout(0.1)(block(pooling(2)(top), 2 * width))
+    h = block(L.Concatenate()([transposed(width, 2, 2)(h), top]), width)
+    return keras.Model(image, convolution(1, 1, activation="sigmoid")(h))
+
+
+@pytest.mark.parametrize(
+    ("shape", "normalise", "loss", "jit_compile"),
+    [
+        ((24, 8, 1), None, "binary_crossentropy", False),
+        ((24, 8, 1), None, "dice", True),
+        ((24, 8, 1), lambda: L.GroupNormalization(2), "mse", False),
+        ((12, 4, 4, 1), L.BatchNormalization, "dice", False),
+        ((64, 1), None, "mse", False),
+    ],
+)
+def test_fit_with_validation_and_a_short_last_batch(shape, normalise, loss, jit_compile):
+    x = np.random.default_rng(0).normal(size=(3, *shape)).astype("float32")
+
+    def trained(convert):
+        keras.utils.set_random_seed(0)
+        model = convert(unet(shape, normalise=normalise))
+        model.compile("sgd", loss, metrics=["binary_accuracy"], jit_compile=jit_compile)
+        data = x, (x > 0).astype("float32")
+        history = model.fit(*data, 2, validation_data=data, shuffle=False, verbose=0).history
+        return history, model.get_weights()
+
+    with forced_chunks(5, 0.01, in_strips=True) as found:
+        ours = trained(ms.convert)
+    assert found
+    assert_close(ours, trained(lambda model: model), 1e-4)
+
+
+def _peaks(options):
+    model, x = unet((2048, 256, 1), 8), tf.ones([1, 2048, 256, 1])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - x))
+        return tape.gradient(loss, model.trainable_weights)
+
+    steps = step, *(ms.checkpoint_gradients(step, **own) for own in options)
+    calls = [functools.partial(tf.function(own), x) for own in steps]
+    return [(call(), peak.resident_growth(call) / 2**20)[1] for call in calls]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("onednn", ["0", "1"])
+def test_one_image_takes_far_less_memory_and_holds_a_budget(onednn):
+    env = {**peak.EAGER_RELEASE_ENVIRONMENT, "TF_ENABLE_ONEDNN_OPTS": onednn}
+    stock, default, tight = processes.call(_peaks, [{}, {"memory_budget": "12MiB"}], env=env)
+    assert default < stock / 5
+    assert tight <= 12

@@ -1,0 +1,1 @@
+"""Describes a graph as plain data, with one system of sizes."""

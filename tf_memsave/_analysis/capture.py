@@ -1,0 +1,336 @@
+"""Describes the live ops of a graph to the planner."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from tf_memsave import _target
+from tf_memsave._analysis import op_costs, scratch, variable_uses, xla_fusions
+from tf_memsave._analysis.notes import GraphNotes
+from tf_memsave._analysis.shapes import Shapes, holds_numbers
+from tf_memsave._analysis.tolerance import leaving_alone
+from tf_memsave._loops import unknown_shapes
+from tf_memsave._loops.requests import StandIn
+from tf_memsave._loops.stand_ins import ForwardStandIn
+from tf_memsave._schedule.allocation import Request
+from tf_memsave._schedule.devices import Device
+from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Node, Value
+from tf_memsave._schedule.steps.growth import peak_with
+from tf_memsave._tf import histories, internals, operations, traits
+from tf_memsave._tf.traits import Trait
+
+
+@dataclasses.dataclass(frozen=True)
+class Capture:
+    """The dataflows of a graph, one for each replica, and what they could not describe."""
+
+    dataflows: list[Dataflow]
+    shapes: Shapes
+    plain_loops: list[histories.PlainLoop]
+
+
+def capture(
+    notes: GraphNotes,
+    results: Sequence[tf.Tensor],
+    input_shapes: Mapping[int, tuple[int, ...]] | None = None,
+) -> Capture:
+    """`input_shapes` replace those that the notes assume, by `id` of the input."""
+    ops = live_ops(notes, results)
+    assumed = {**notes.assumed_shapes, **(input_shapes or {})}
+    shapes = Shapes(ops, assumed, notes.batch, notes.stand_ins)
+    for forward, sizes in shapes.loops.items():
+        if not forward.is_built:
+            vars(forward.request).update(vars(unknown_shapes.request_at(forward, sizes)))
+    loops = {}
+    for op in ops:
+        if op.type in operations.LOOPS and op not in histories.updates_in_rows:
+            with leaving_alone(op):
+                loops[op] = histories.examine(op, shapes)
+    # One order across replicas would deadlock on their collectives.
+    devices = notes.replica_devices()
+    replicas = [[op for op in ops if op.device == device] for device in devices] or [ops]
+    dataflows = [
+        _Describer(notes, shapes, loops, own, ops).dataflow(results) for own in replicas if own
+    ]
+    return Capture(dataflows, shapes, list(loops.values()))
+
+
+def _waits_for(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
+def live_ops(notes: GraphNotes, results: Iterable[tf.Tensor]) -> list[tf.Operation]:
+    """The ops that will run, in the order of creation as far as their inputs allow.
+
+    Ordering a dead op would bring it to life. An op may have been given younger inputs.
+    """
+    ops = notes.new_ops()
+    sources = {op: _waits_for(op) for op in ops}
+    for stand_in in notes.stand_ins:  # It is one op, whether its results are blanks or built.
+        del sources[stand_in.op][: stand_in.result_count]
+    effects = (
+        op for op in ops if not traits.has(op, Trait.READS_VARIABLE) and internals.must_run(op)
+    )
+    pending = [*(tensor.op for tensor in results), *effects]
+    unplaced: set[tf.Operation] = set()
+    while pending:
+        op = pending.pop()
+        if op in sources and op not in unplaced:
+            unplaced.add(op)
+            pending.extend(sources[op])
+    ordered = []
+    for first in ops:
+        path = [first] if first in unplaced else []
+        unplaced.discard(first)
+        while path:
+            source = next((op for op in sources[path[-1]] if op in unplaced), None)
+            if source is None:
+                ordered.append(path.pop())
+            else:
+                unplaced.remove(source)
+                path.append(source)
+    return ordered
+
+
+class _Describer:
+    """Builds the dataflow of the ops in `own`, which are some or all of `live`."""
+
+    def __init__(
+        self,
+        notes: GraphNotes,
+        shapes: Shapes,
+        loops: dict[tf.Operation, histories.PlainLoop],
+        own: Sequence[tf.Operation],
+        live: Sequence[tf.Operation],
+    ) -> None:
+        self._notes = notes
+        self._shapes = shapes
+        self._loops = loops
+        self._device = _target.device()
+        self._own = own
+        self._stand_ins = {stand_in.op: stand_in for stand_in in notes.stand_ins}
+        self._values: dict[int, Value] = {}
+        self._nodes: dict[tf.Operation, Node] = {}
+        self._tokens: dict[tf.Operation, Value] = {}
+        self._uses = variable_uses.VariableUses(set(live))
+        self._is_compiled = internals.is_compiled_by_xla(notes.graph)
+        self._others = set(live).difference(own)
+        self._sent = [tensor for op in self._others for tensor in op.inputs]
+        self._awaited = {source for op in self._others for source in _waits_for(op)}
+
+    def dataflow(self, results: Sequence[tf.Tensor]) -> Dataflow:
+        calls, seeds = self._notes.gradient_ops(self._own)
+        outliving = {id(tensor) for tensor in [*results, *self._sent]}
+        # XLA places the updates itself, and replicas sum all their gradients before any update.
+        orders_updates = not self._is_compiled and not self._others
+        bundles = self._needless_bundles(results, calls) if orders_updates else set()
+        for op in self._own:
+            if op in bundles:
+                self._values.update(zip(map(id, op.outputs), map(self._value_of, op.inputs)))
+                continue
+            node = self._nodes[op] = self._node(op)
+            node.gradient_call = calls.get(op)
+            node.seeds_gradient = op in seeds
+        nodes = list(self._nodes.values())
+        for node in nodes:
+            if _is_gradient_sum(node) and id(node.op.outputs[0]) not in outliving:
+                node.kind = Kind.SUM
+        _keep_what_noise_becomes(nodes)
+        marked = self._known(map(id, self._notes.marked))
+        in_rows = (
+            histories.updates_in_rows[op] for op in self._own if op in histories.updates_in_rows
+        )
+        spared = max((sizes.whole - sizes.in_rows for sizes in in_rows), default=0)
+        requests, held = self._requests()
+        swappable = _swappable(nodes).difference(held.values()) if self._notes.host else frozenset()
+        outlive = self._known(outliving)
+        if self._is_compiled and self._device.is_gpu:
+            xla_fusions.leave_out_fused(nodes, outlive)
+        return Dataflow(nodes, outlive, marked, requests, held, orders_updates, spared, swappable)
+
+    def _needless_bundles(
+        self, results: Sequence[tf.Tensor], backward: Iterable[tf.Operation]
+    ) -> set[tf.Operation]:
+        """The `IdentityN` ops that nothing differentiates. A plan reads past them, like Grappler.
+
+        Keras passes all gradients through one, which would make each update wait for them all.
+        """
+        needed = {*(tensor.op for tensor in results), *backward, *self._stand_ins}
+        for op in reversed(self._own):
+            if op in needed:
+                needed.update(tensor.op for tensor in op.inputs)
+        bundles = {op for op in self._own if op.type == "IdentityN" and op not in needed}
+        awaited = {source for op in self._own for source in op.control_inputs} if bundles else ()
+        return {
+            op
+            for op in bundles.difference(awaited)
+            if not op.control_inputs and all(map(holds_numbers, op.inputs))
+        }
+
+    def _value_of(self, tensor: tf.Tensor) -> Value:
+        return self._values.get(id(tensor)) or Value(0, tensor)
+
+    def _requests(self) -> tuple[list[Request], dict[Request, Value]]:
+        """The requests of the live loops, and the values that carry their checkpoints."""
+        live = [stand_in for op, stand_in in self._stand_ins.items() if op in self._nodes]
+        working = {stand_in.request for stand_in in live if stand_in.takes_gradient}
+        held = {
+            stand_in.request: self._values[id(stand_in.held)]
+            for stand_in in live
+            if stand_in.held is not None and stand_in.request in working
+        }
+        for request, value in held.items():
+            value.size = request.default.held_bytes
+        return list(dict.fromkeys(stand_in.request for stand_in in live)), held
+
+    def _known(self, tensor_ids: Iterable[int]) -> frozenset[Value]:
+        return frozenset(self._values[key] for key in tensor_ids if key in self._values)
+
+    def _node(self, op: tf.Operation) -> Node:
+        inputs = [*map(self._value_of, op.inputs)]
+        outputs = tuple(Value(self._shapes.size(tensor), tensor) for tensor in op.outputs)
+        self._values.update((id(value.tensor), value) for value in outputs)
+        has_state = op.op_def.is_stateful or any(t.dtype == tf.resource for t in op.inputs)
+        uses = self._uses.add(op) if has_state else []
+        earlier = [*op.control_inputs, *uses]
+        tokens = [self._token(other) for other in earlier if other in self._nodes]
+        anchored = has_state or self._talks_to_other_replicas(op)
+        # As it stands, the node is run once and shares no memory, which is safe for any op.
+        node = Node(op, (*inputs, *tokens), outputs, anchored=anchored)
+        with leaving_alone(op):
+            if op in self._stand_ins:
+                _describe_sweep(node, self._stand_ins[op], self._device)
+            else:
+                self._refine(node)
+            if has_state and not self._is_compiled:
+                self._describe_use(node, uses)
+        return node
+
+    def _describe_use(self, node: Node, earlier: Sequence[tf.Operation]) -> None:
+        """Adds what an op does to a variable. `earlier` are the uses that it waits for."""
+        node.states_its_order = self._uses.tells_all_of(node.op)
+        if node.op.type == "ReadVariableOp":
+            value, size = node.outputs[0], self._shapes.size(node.op.outputs[0])
+            is_copy = self._uses.makes_a_copy(node.op)
+            value.size, value.shown_bytes = (size, 0) if is_copy else (0, size)
+        elif traits.has(node.op, Trait.WRITES_VARIABLE) or node.op in histories.updates_in_rows:
+            reads = (self._nodes[op].outputs[0] for op in earlier if op.type == "ReadVariableOp")
+            node.overwrites = tuple(value for value in reads if value.shown_bytes)
+
+    def _refine(self, node: Node) -> None:
+        """Adds what the type of the node's op tells about its memory and time."""
+        op, shapes, loop = node.op, self._shapes, self._loops.get(node.op)
+        kind = op_costs.kind_of(op, shapes.of)
+        sizes = [value.size for value in node.outputs]
+        traffic = sum(sizes) + sum(map(shapes.size, op.inputs))
+        node.cost = op_costs.cost_of(op, kind, traffic, shapes.of, self._device)
+        node.scratch = loop.scratch_bytes if loop else scratch.bytes_of(op, shapes.of, self._device)
+        if traits.has(op, Trait.RESIDENT):
+            sizes = [0] * len(sizes)
+        elif kind is Kind.VIEW:
+            sizes = [min(size, node.inputs[0].size) for size in sizes]
+        elif kind is Kind.FORWARDING:
+            sizes = [value.size for value in node.inputs]
+        elif op.type == "TensorListFromTensor":
+            sizes = [shapes.size(op.inputs[0])]
+        elif op in histories.updates_in_rows:
+            sizes, node.scratch = [0] * len(sizes), histories.updates_in_rows[op].in_rows
+        elif loop:
+            sizes = [loop.list_bytes.get(i, size) for i, size in enumerate(sizes)]
+        elif op.type in operations.BRANCHES:
+            branch = histories.examine_branch(op, shapes)
+            sizes = [branch.held_bytes.get(i, size) for i, size in enumerate(sizes)]
+            node.scratch = max(branch.scratch_bytes, self._scratch_before(op))
+            if (planned := self._planned_peak(op)) is not None:
+                node.scratch = max(planned - sum(sizes), 0)
+            node.is_counted = branch.is_complete
+        for value, size in zip(node.outputs, sizes):
+            value.size = size
+        node.kind = kind
+        plain = all(map(holds_numbers, [*op.inputs, *op.outputs]))
+        node.recomputable = plain and _is_worth_repeating(op)
+
+    def _planned_peak(self, branch: tf.Operation) -> int | None:
+        """The most that a branch takes which has a plan of its own, at the step's shapes."""
+        peaks = [
+            peak_with(usage, self._shapes.inside(branch, graph).size)
+            for graph in operations.subgraphs(branch)
+            if (usage := self._notes.branch_usages.get(graph)) is not None
+        ]
+        return max(peaks, default=None)
+
+    def _scratch_before(self, branch: tf.Operation) -> int:
+        """The gradient of a branch runs that branch's loops backward."""
+        sources = {x.op for x in branch.inputs if x.dtype == tf.variant}
+        return max((self._nodes[op].scratch for op in sources if op in self._nodes), default=0)
+
+    def _talks_to_other_replicas(self, op: tf.Operation) -> bool:
+        if not self._others or op.type in ("Const", "Placeholder"):
+            return False
+        return op in self._awaited or any(
+            source in self._others and source.type not in ("Const", "Placeholder")
+            for source in _waits_for(op)
+        )
+
+    def _token(self, op: tf.Operation) -> Value:
+        if op not in self._tokens:
+            self._tokens[op] = Value()
+            self._nodes[op].outputs += (self._tokens[op],)
+        return self._tokens[op]
+
+
+def _describe_sweep(node: Node, stand_in: StandIn, device: Device) -> None:
+    for argument in node.outputs[stand_in.result_count :]:  # Nothing reads these.
+        argument.size = 0
+    if isinstance(stand_in, ForwardStandIn):
+        for index in stand_in.skipped_outputs:
+            node.outputs[stand_in.outputs[index].value_index].size = 0
+    node.cost = device.launch_bytes + sum(value.size for value in (*node.inputs, *node.outputs))
+    node.cost += stand_in.request.pass_cost * (2 if stand_in.takes_gradient else 1)
+    if stand_in.does_the_work:
+        node.works_for, node.scratch = stand_in.request, stand_in.request.default.working_bytes
+
+
+def _swappable(nodes: Sequence[Node]) -> frozenset[Value]:
+    """TensorFlow keeps some integers on the host anyway, and lists are not copied as they are."""
+    return frozenset(
+        value
+        for node in nodes
+        if tf.DeviceSpec.from_string(node.op.device).device_type != "CPU"
+        for value, tensor in zip(node.outputs, node.op.outputs)
+        if tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype.is_bool
+    )
+
+
+def _is_worth_repeating(op: tf.Operation) -> bool:
+    """An op marked stateful runs wherever it stands, so a copy of it could not be put off."""
+    is_free = op.op_def.is_stateful or traits.has(op, Trait.RESIDENT)
+    return traits.is_repeatable(op.type) and not is_free and op.type != "XlaOptimizationBarrier"
+
+
+def _is_gradient_sum(node: Node) -> bool:
+    op = node.op
+    has_edges_of_order = len(node.inputs) > len(op.inputs) or len(node.outputs) > 1
+    is_free = node.recomputable and not node.anchored and not has_edges_of_order
+    return op.type == "AddN" and node.gradient_call is not None and is_free
+
+
+def _keep_what_noise_becomes(nodes: Sequence[Node]) -> None:
+    """Stateful noise cannot be drawn again, so keep a dropout's mask and let the noise go."""
+    readers: dict[Value, list[Node]] = {}
+    for node in nodes:
+        for value in node.inputs:
+            readers.setdefault(value, []).append(node)
+    for node in nodes:
+        if not ("Random" in node.op.type and node.op.op_def.is_stateful and node.outputs):
+            continue
+        noise = node.outputs[0]
+        while len(readers.get(noise, ())) == 1:
+            [reader] = readers[noise]
+            if reader.kind is not Kind.ELEMENTWISE or reader.outputs[0].size > noise.size:
+                break
+            if any(v is not noise and v.size >= noise.size for v in reader.inputs):
+                break
+            reader.recomputable = False
+            noise = reader.outputs[0]

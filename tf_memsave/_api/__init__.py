@@ -1,0 +1,1 @@
+"""`convert`, `checkpoint_gradients`, `inspect` and `mark`."""

@@ -1,0 +1,1 @@
+"""The one driver: capture a graph, search for a plan, and emit it."""

@@ -1,0 +1,1 @@
+"""Edits a graph so that it runs a plan."""

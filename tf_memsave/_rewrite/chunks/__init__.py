@@ -1,0 +1,1 @@
+"""Builds the loops that run regions a chunk at a time."""

@@ -1,1 +1,0 @@
-"""Passes that replace part of the forward graph by an engine loop which computes the same."""

@@ -1,5 +1,0 @@
-"""The pass that computes huge tensors a chunk at a time, so that they never exist whole.
-
-It works on the graph with its gradient in it. Each rule then only has to say that an op gives the
-same values on chunks, and tapes, custom gradients and metrics need no care of their own.
-"""

@@ -1,0 +1,312 @@
+"""Follows an axis from a large tensor through the ops around it."""
+
+import collections
+import dataclasses
+import enum
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+from tf_memsave import _target
+from tf_memsave._analysis.axes import Cut, Split
+from tf_memsave._analysis.extents import Extent
+from tf_memsave._analysis.shapes import Shapes
+from tf_memsave._schedule import costs
+from tf_memsave._schedule.steps.dataflow import Kind, Node
+from tf_memsave._tiling.graph import StepGraph
+
+
+class Along(enum.Enum):
+    """Which axes regions may have."""
+
+    ANY = enum.auto()  # Any along which no op mixes positions, or does so by carrying a state.
+    BATCH = enum.auto()
+    SIDES = enum.auto()  # Those along which convolutions and poolings slide.
+
+
+@dataclasses.dataclass(eq=False)
+class ChunkedRegion:
+    """Ops that can all run on the same chunks of `seed`'s axis, which is `length` long.
+
+    Attributes:
+      rows: How many entries of that axis a position has. Strips must suit every stride.
+      bridges: Its ops that touch no large tensor, but lie between those that do.
+      ends: The ops of the forward pass that keep one of its large tensors whole, each with why.
+    """
+
+    seed: tf.Tensor
+    axis: int
+    length: Extent
+    rows: int = 1
+    splits: dict[tf.Operation, Split] = dataclasses.field(default_factory=dict)
+    bridges: set[tf.Operation] = dataclasses.field(default_factory=set)
+    ends: dict[tf.Operation, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def has_strips(self) -> bool:
+        return any(split.window for split in self.splits.values())
+
+    def positions(self, shapes: Shapes) -> int:
+        return shapes.of(self.seed)[self.axis] // self.rows
+
+    def cut_of(self, tensor: tf.Tensor) -> Cut | None:
+        split = self.splits.get(tensor.op)
+        return None if split is None else split.outputs.get(tensor.value_index)
+
+    def hands_on(self, tensor: tf.Tensor, reader: tf.Operation, index: int) -> bool:
+        """Whether `reader` takes the very chunks in which the region makes `tensor`."""
+        cut, split = self.cut_of(tensor), self.splits.get(reader)
+        return cut is not None and split is not None and split.inputs.get(index) == cut
+
+    def efficient_share(self, nodes: Sequence[Node], graph: StepGraph, shapes: Shapes) -> float:
+        """How much of the axis a chunk needs to outweigh what its products move for every chunk."""
+        moved = 0
+        for op in (node.op for node in nodes if node.kind is Kind.PRODUCT):
+            split, inputs = self.splits[op], enumerate(graph.inputs[op])
+            moved += sum(shapes.size(x) for index, x in inputs if index not in split.inputs)
+            moved += 0 if split.outputs else 2 * shapes.size(op.outputs[0])
+        bearable = costs.CHUNK_OVERHEAD_SHARE * sum(node.cost for node in nodes)
+        return min(moved / max(bearable, 1), 1 / costs.FEWEST_LARGE_CHUNKS)
+
+
+class RegionFinder:
+    """Finds the regions that keep tensors of at least `large` elements from existing whole."""
+
+    def __init__(
+        self,
+        graph: StepGraph,
+        shapes: Shapes,
+        large: float,
+        *,
+        has_budget: bool,
+        along: Along,
+        has_seen_batch: bool,
+    ) -> None:
+        self._graph, self._shapes, self._large = graph, shapes, large
+        self._has_budget, self._along = has_budget, along
+        self._has_seen_batch = has_seen_batch
+        self._chunk_bytes = _target.device().chunk_tensor_bytes
+        self._taken: set[tf.Operation] = set()
+
+    def is_large(self, tensor: tf.Tensor) -> bool:
+        return self._elements(tensor) >= self._large
+
+    def regions(self, seeds: list[tf.Tensor]) -> list[ChunkedRegion]:
+        """`seeds` are sorted, the largest first."""
+        found: list[ChunkedRegion] = []
+        tried: set[tf.Operation] = set()
+        for seed in itertools.takewhile(self.is_large, seeds):
+            if seed.op in tried or seed.op not in self._graph.nodes:
+                continue
+            options = self._options(seed)
+            scores = {region: self._score(region) for region in options}
+            best = min(options, key=scores.__getitem__, default=None)
+            if best is None:
+                continue
+            tried.update(best.splits)
+            if scores[best][0] < math.inf:
+                found.append(best)
+                self._add_bias_gradients(best)
+                self._taken.update(best.splits)
+        for region in found:
+            self._bridge(region)
+            region.ends = dict(self._ends(region))
+        return found
+
+    def _options(self, seed: tf.Tensor) -> list[ChunkedRegion]:
+        dims = self._graph.known.assumed_dims(seed)[: 1 if self._along is Along.BATCH else None]
+        axes = [axis for axis, n in enumerate(dims) if 1 < (n.static or 2) <= tf.int32.max]
+        if self._along is not Along.SIDES:
+            return [self._grown(seed, axis, dims[axis]) for axis in axes]
+        sides = [(axis, n) for axis in axes if axis and (n := dims[axis].static)]
+        return [own for side in sides if (own := self._in_strips(seed, *side)).has_strips]
+
+    def _in_strips(self, seed: tf.Tensor, axis: int, side: int) -> ChunkedRegion:
+        """With positions of as few rows as the strides in the region allow."""
+        most = min(costs.STRIDES_IN_STRIPS, max(side // 2, 1))
+        rows = max(n for n in range(1, most + 1) if side % n == costs.STRIDES_IN_STRIPS % n == 0)
+        coarse = self._grown(seed, axis, Extent(side // rows), rows)
+        spare = math.gcd(rows, *(split.steps for split in coarse.splits.values()))
+        if spare == 1 or not coarse.has_strips:
+            return coarse
+        return self._grown(seed, axis, Extent(side // rows * spare), rows // spare)
+
+    def _ends(self, region: ChunkedRegion) -> Iterator[tuple[tf.Operation, str]]:
+        graph = self._graph
+        for op, split in region.splits.items():
+            read = filter(self.is_large, map(graph.inputs[op].__getitem__, split.inputs))
+            made = filter(self.is_large, map(op.outputs.__getitem__, split.outputs))
+            beside = [
+                *(x.op for x in read),
+                *(own for y in made for own, _ in graph.readers[id(y)]),
+            ]
+            for other in beside:
+                node = graph.nodes.get(other)
+                if (
+                    node
+                    and node.gradient_call is None
+                    and other.inputs
+                    and other not in region.splits
+                ):
+                    yield other, self._why_outside(other)
+
+    def _why_outside(self, op: tf.Operation) -> str:
+        if op not in self._graph.known.axes:
+            return "it has no rule for chunks, at these shapes"
+        if not self._graph.can_split([op]):
+            return "the step returns its result, or waits for it"
+        if op in self._taken:
+            return "it runs in other chunks"
+        return "it mixes the positions of that axis"
+
+    def _elements(self, tensor: tf.Tensor) -> int:
+        return math.prod(self._shapes.of(tensor))
+
+    def _grown(self, seed: tf.Tensor, axis: int, length: Extent, rows: int = 1) -> ChunkedRegion:
+        """Where two large tensors would split an op in different ways, the larger decides."""
+        graph, region = self._graph, ChunkedRegion(seed, axis, length, rows)
+        ties, first = itertools.count(), Cut(axis, inner=Extent(rows))
+        pending, seen = [(0, next(ties), seed, first)], {(id(seed), first)}
+        while pending:
+            *_, tensor, cut = heapq.heappop(pending)
+            for op in self._neighbours(region, tensor, cut, with_producer=True):
+                split = region.splits[op]
+                sides = (graph.inputs[op], split.inputs), (op.outputs, split.outputs)
+                for other, own in ((side[i], c) for side, cuts in sides for i, c in cuts.items()):
+                    if (id(other), own) not in seen and self.is_large(other):
+                        seen.add((id(other), own))
+                        heapq.heappush(pending, (-self._elements(other), next(ties), other, own))
+        return region
+
+    def _neighbours(
+        self, region: ChunkedRegion, tensor: tf.Tensor, cut: Cut, with_producer: bool
+    ) -> Iterator[tf.Operation]:
+        """Adds the ops at `tensor` that can take it in chunks, and yields them."""
+        graph = self._graph
+        ends = [*([(tensor.op, None)] if with_producer else []), *graph.readers[id(tensor)]]
+        for op, index in ends:
+            if op in region.splits or op in self._taken or not _beside(op, region.seed.op):
+                continue
+            in_strips = self._along is Along.SIDES
+            split = graph.split_by_window(op, index, cut, region.length) if in_strips else None
+            if split is None and index is None:
+                split = graph.split_by_output(tensor, cut, region.length)
+            elif split is None and index is not None:
+                split = graph.split_by_input(op, index, cut, region.length)
+            partners = graph.known.axes[op].partners if split is not None else ()
+            if split is None or (partners and not (with_producer and graph.can_split(partners))):
+                continue
+            if in_strips and (partners or split.shortened or graph.known.axes[op].direction):
+                continue
+            # The chunks at the ends of such a slice have lengths that a kernel does not allow.
+            axes, splits = graph.known.axes, region.splits
+            if split.shortened and any(axes[other].direction for other in splits):
+                continue
+            if axes[op].direction and any(own.shortened for own in splits.values()):
+                continue
+            for member in partners or [op]:
+                own = graph.known.axes[member].split([split.label], Cut(0)) if partners else split
+                assert own is not None
+                region.splits[member] = own
+                yield member
+
+    def _add_bias_gradients(self, region: ChunkedRegion) -> None:
+        """oneDNN sums one in float32 only beside its product. Left behind, it would lose digits."""
+        graph = self._graph
+        for op, split in list(region.splits.items()):
+            for index, cut in split.inputs.items():
+                for reader, _ in graph.readers[id(graph.inputs[op][index])]:
+                    is_free = reader not in region.splits and reader not in self._taken
+                    is_bias = is_free and reader.type == "BiasAddGrad" and _beside(reader, op)
+                    if is_bias and (own := graph.split_by_input(reader, 0, cut, region.length)):
+                        region.splits[reader] = own
+
+    def _score(self, region: ChunkedRegion) -> tuple[float, float]:
+        """Its memory, and then the bytes that the chunks move again and again. Low is good."""
+        graph, size = self._graph, self._shapes.size
+        hidden: dict[int, int] = {}
+        whole: dict[int, int] = {}
+        repeated = 0
+        for op, split in region.splits.items():
+            for index, tensor in enumerate(graph.inputs[op]):
+                repeated += 0 if index in split.inputs else size(tensor)
+                if self.is_large(tensor) and not region.hands_on(tensor, op, index):
+                    node = graph.nodes.get(tensor.op)
+                    whole[id(tensor)] = node.outputs[tensor.value_index].size if node else 0
+            for index, tensor in enumerate(op.outputs):
+                repeated += 0 if index in split.outputs else 2 * size(tensor)
+                if self.is_large(tensor):
+                    readers = graph.readers[id(tensor)]
+                    is_hidden = all(region.hands_on(tensor, *reader) for reader in readers)
+                    (hidden if is_hidden else whole)[id(tensor)] = size(tensor)
+        positions = region.positions(self._shapes)
+        largest = max(hidden.values(), default=0)
+        if positions < 2 or sum(hidden.values()) <= sum(whole.values()):
+            return math.inf, 0
+        if self._may_be_one_large_row(region):
+            return math.inf, 0
+        chunk = max(largest / positions, self._chunk_bytes)
+        # Chunks of queries that would grow as large as a head are no better than heads. But only
+        # they can shrink again, for a budget or for a longer sequence.
+        if not self._has_budget and all(
+            n.static for n in graph.known.assumed_dims(region.seed)[1:]
+        ):
+            share = region.efficient_share(
+                [*map(graph.nodes.__getitem__, region.splits)], graph, self._shapes
+            )
+            chunk = max(chunk, min(share * largest, costs.LARGE_CHUNK_TENSOR_BYTES))
+        return sum(whole.values()) + chunk, repeated * largest / chunk
+
+    def _may_be_one_large_row(self, region: ChunkedRegion) -> bool:
+        """A batch of a guessed size may turn out a few long rows, each square in their length."""
+        if not self._has_budget or self._has_seen_batch or region.axis or region.length.static:
+            return False
+        lengths = [n for n in self._graph.known.assumed_dims(region.seed)[1:] if not n.static]
+        return len(set(lengths)) < len(lengths) and self._along is not Along.BATCH
+
+    def _bridge(self, region: ChunkedRegion) -> None:
+        """Adds the small ops through which chunks leave the region and come back."""
+        core = set(region.splits)
+        pending = list(region.splits)
+        while pending:
+            op = pending.pop()
+            for index, cut in region.splits[op].outputs.items():
+                pending += self._neighbours(region, op.outputs[index], cut, with_producer=False)
+        region.bridges = region.splits.keys() - core
+        trim(self._graph, region, lambda a, b: True)
+        self._taken.update(region.bridges)
+
+
+def trim(
+    graph: StepGraph, region: ChunkedRegion, together: Callable[[tf.Operation, tf.Operation], bool]
+) -> bool:
+    """Drops the bridges that do not lie between large tensors `together` with them, if any."""
+    edges = [
+        (tensor.op, op)
+        for op in region.splits
+        for index, tensor in enumerate(graph.inputs[op])
+        if region.hands_on(tensor, op, index) and together(tensor.op, op)
+    ]
+    idle: set[tf.Operation] = set()
+    for pairs in (edges, [(reader, source) for source, reader in edges]):
+        following = collections.defaultdict(list)
+        for first, second in pairs:
+            following[first].append(second)
+        unreached = set(region.bridges)
+        pending = [op for op in region.splits if op not in unreached]
+        while pending:
+            reached = unreached.intersection(following[pending.pop()])
+            unreached -= reached
+            pending += reached
+        idle |= unreached
+    region.bridges -= idle
+    for op in idle:
+        del region.splits[op]
+    return bool(idle)
+
+
+def _beside(op: tf.Operation, other: tf.Operation) -> bool:
+    return op.graph is other.graph and op.device in (other.device, "")

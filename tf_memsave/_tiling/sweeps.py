@@ -1,0 +1,228 @@
+"""Sorts the ops of regions into sweeps, each one loop over the chunks.
+
+An op's *level* counts the sweeps that must end before it can start: a sum is complete only after
+the last chunk, and the backward pass of a recurrence starts where its forward pass ends. Ops of one
+level share a sweep. So a loss and its gradient do, and the logits are computed once. A later sweep
+computes again the large tensors that it needs, and reads the small ones whole.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+from tf_memsave._analysis import extents
+from tf_memsave._schedule.steps.dataflow import Kind
+from tf_memsave._tf.aliases import Index
+from tf_memsave._tf.shapes import maximum
+from tf_memsave._tiling.graph import StepGraph
+from tf_memsave._tiling.regions import ChunkedRegion, trim
+
+
+@dataclasses.dataclass(eq=False)
+class ChunkSweep:
+    """One loop over the chunks of a region.
+
+    Attributes:
+      ops: What runs on each chunk, in order.
+      results: The tensors that it leaves whole, by joining or adding up their chunks.
+      inner: The inputs, as (op, index), that come from another of its ops.
+      first_runs: The recurrences whose state it carries forward, and stores at each chunk.
+    """
+
+    region: ChunkedRegion
+    level: int
+    ops: list[tf.Operation] = dataclasses.field(default_factory=list)
+    results: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    inner: set[tuple[tf.Operation, int]] = dataclasses.field(default_factory=set)
+    first_runs: list[tf.Operation] = dataclasses.field(default_factory=list)
+
+    def replayed(self, graph: StepGraph) -> list[tf.Operation]:
+        """The recurrences that it runs again, from the states that an earlier sweep stored."""
+        forward = (op for op in self.ops if graph.known.axes[op].direction > 0)
+        return [op for op in forward if op not in self.first_runs]
+
+    def dropped_ends(self, lengths: extents.Lengths) -> tuple[Index | None, int]:
+        """The most positions that a slice drops from the end, if any does, and from the start."""
+        cuts = dict.fromkeys(filter(None, (self.region.splits[op].shortened for op in self.ops)))
+        length = lengths.assumed(self.region.length)
+        tails = [length - lengths.assumed(cut.kept) - cut.skipped for cut in cuts if cut.kept]
+        tail = functools.reduce(maximum, tails) if tails else None
+        return tail, max((cut.skipped for cut in cuts), default=0)
+
+    def needed_by(self, ops: Sequence[tf.Operation], graph: StepGraph) -> list[tf.Operation]:
+        """Those of its ops that it must run to get to the end of `ops`, in order."""
+        needed = set(ops)
+        for op in reversed(self.ops):
+            if op in needed:
+                needed.update(x.op for i, x in enumerate(graph.inputs[op]) if (op, i) in self.inner)
+        return [op for op in self.ops if op in needed]
+
+
+class SweepSorter:
+    def __init__(
+        self,
+        graph: StepGraph,
+        regions: Sequence[ChunkedRegion],
+        is_large: Callable[[tf.Tensor], bool],
+    ) -> None:
+        self._graph, self._is_large = graph, is_large
+        self._position = {op: at for at, op in enumerate(graph.nodes)}
+        while True:
+            self._region_of = {op: region for region in regions for op in region.splits}
+            self._level = level = self._levels()
+            if not [r for r in regions if trim(graph, r, lambda a, b: level[a] == level[b])]:  # noqa: B023
+                break
+        # The inputs that a sweep computes for itself, and the tensors that some sweep leaves whole.
+        self._followed: set[tuple[tf.Operation, int]] = set()
+        self._whole: dict[int, tf.Tensor] = {}
+        self._pinned: set[tf.Operation] = set()
+        self._choose_what_is_whole()
+
+    def sweeps(self) -> list[ChunkSweep]:
+        """In an order in which they can run."""
+        sweeps: dict[tuple[ChunkedRegion, int], ChunkSweep] = {}
+        contents: dict[ChunkSweep, int] = collections.defaultdict(int)
+        cones, needs = self._cones(), self._needs()
+        latest: dict[int, int] = {}
+
+        def place(op: tf.Operation, level: int) -> ChunkSweep:
+            region = self._region_of[op]
+            sweep = sweeps.setdefault((region, level), ChunkSweep(region, level))
+            contents[sweep] |= cones[op]
+            for key in needs[op]:
+                latest[key] = min(latest.get(key, level), level - 1)
+            return sweep
+
+        for op in self._graph.nodes:
+            if op in self._region_of and self._direction(op) > 0:
+                place(op, self._level[op]).first_runs.append(op)
+        for tensor in sorted(self._whole.values(), key=lambda t: -self._level[t.op]):
+            op, level = tensor.op, self._level[tensor.op]
+            # It waits for a later sweep that computes most of what it takes anyway.
+            later = (
+                sweep.level
+                for (region, _), sweep in sweeps.items()
+                if region is self._region_of[op]
+                and level < sweep.level <= latest.get(id(tensor), sweep.level)
+                and 2 * (contents[sweep] & cones[op]).bit_count() >= cones[op].bit_count()
+            )
+            may_wait = op not in self._pinned and not self._direction(op)
+            place(op, next(later, level) if may_wait else level).results.append(tensor)
+        ordered = sorted(sweeps.values(), key=lambda sweep: sweep.level)
+        made_at = {id(tensor): sweep.level for sweep in ordered for tensor in sweep.results}
+        for sweep in ordered:
+            self._fill(sweep, made_at)
+        return ordered
+
+    def _direction(self, op: tf.Operation) -> int:
+        return self._graph.known.axes[op].direction
+
+    def _hands_on(self, tensor: tf.Tensor, reader: tf.Operation, index: int) -> bool:
+        region = self._region_of.get(reader)
+        return region is not None and region.hands_on(tensor, reader, index)
+
+    def _earlier(self, op: tf.Operation) -> Iterator[tf.Operation]:
+        """What must have ended before `op` starts, besides the ops that it reads."""
+        yield from self._graph.waits_for(op)
+        if op in self._region_of:
+            sources = extents.sources_of(self._graph.extents_of(op))
+            yield from (self._graph.source(tensor).op for tensor in sources)
+
+    def _levels(self) -> dict[tf.Operation, int]:
+        """An op outside the regions has the level of the last sweep that it waits for."""
+        graph = self._graph
+        level: dict[tf.Operation, int] = collections.defaultdict(int)
+        for op in graph.nodes:
+            wait = int(op in self._region_of)
+            level[op] = max(
+                [
+                    wait,
+                    *(level[other] + wait for other in self._earlier(op)),
+                    *(
+                        level[tensor.op] + wait * (not self._hands_on(tensor, op, index))
+                        for index, tensor in enumerate(graph.reads(op))
+                    ),
+                ]
+            )
+            if wait and (direction := self._direction(op)):
+                forward = graph.known.axes[op].forward
+                level[op] = max(level[op], level[forward] + 1 if forward else 0)
+                # Odd levels go from the first chunk to the last, and even ones back.
+                level[op] += level[op] % 2 != (direction > 0)
+        return level
+
+    def _choose_what_is_whole(self) -> None:
+        graph, level = self._graph, self._level
+        costly: set[int] = set()  # Computing it again would repeat a product.
+        repeated: set[int] = set()  # It already rests on a product that an earlier sweep ran too.
+        for op, node in graph.nodes.items():
+            if op not in self._region_of:
+                continue
+            sources = [t for i, t in enumerate(graph.inputs[op]) if (op, i) in self._followed]
+            if self._direction(op) < 0 or any(t.op in self._pinned for t in sources):
+                self._pinned.add(op)
+            is_costly = node.kind is Kind.PRODUCT or self._direction(op) != 0
+            is_costly |= any(id(t) in costly for t in sources)
+            is_repeated = any(
+                id(t) in repeated or (id(t) in costly and level[t.op] < level[op])
+                for t in sources
+                if not self._is_replay(t.op, op)
+            )
+            for tensor in op.outputs:
+                for reader, index in graph.readers[id(tensor)]:
+                    may_repeat = not is_repeated or self._is_replay(op, reader)
+                    may_repeat &= self._is_large(tensor) and op not in self._pinned
+                    if self._hands_on(tensor, reader, index) and (
+                        level[reader] == level[op] or may_repeat
+                    ):
+                        self._followed.add((reader, index))
+                    else:
+                        self._whole[id(tensor)] = tensor
+                if id(tensor) not in self._whole:
+                    costly.update([id(tensor)] * is_costly)
+                    repeated.update([id(tensor)] * is_repeated)
+
+    def _is_replay(self, op: tf.Operation, reader: tf.Operation) -> bool:
+        nodes = self._graph.nodes
+        return nodes[op].gradient_call != nodes[reader].gradient_call
+
+    def _cones(self) -> dict[tf.Operation, int]:
+        """For each op of a region, the ops that a sweep runs to get to it, as bits."""
+        cones: dict[tf.Operation, int] = {}
+        for bit, op in enumerate(op for op in self._graph.nodes if op in self._region_of):
+            cones[op] = 1 << bit
+            for index, tensor in enumerate(self._graph.inputs[op]):
+                cones[op] |= cones[tensor.op] if (op, index) in self._followed else 0
+            cones[op] |= cones.get(self._graph.known.axes[op].forward, 0)
+        return cones
+
+    def _needs(self) -> dict[tf.Operation, frozenset[int]]:
+        """For each op, the nearest whole results of sweeps that it waits for, by `id`."""
+        needs: dict[tf.Operation, frozenset[int]] = collections.defaultdict(frozenset)
+        for op in self._graph.nodes:
+            parts = [needs[other] for other in self._earlier(op)]
+            for index, tensor in enumerate(self._graph.reads(op)):
+                is_result = id(tensor) in self._whole and (op, index) not in self._followed
+                parts.append(frozenset([id(tensor)]) if is_result else needs[tensor.op])
+            distinct = {part for part in parts if part}
+            needs[op] = distinct.pop() if len(distinct) == 1 else frozenset().union(*distinct)
+        return needs
+
+    def _fill(self, sweep: ChunkSweep, made_at: dict[int, int]) -> None:
+        ops: set[tf.Operation] = set()
+        pending = [*sweep.first_runs, *(tensor.op for tensor in sweep.results)]
+        while pending:
+            if (op := pending.pop()) in ops:
+                continue
+            ops.add(op)
+            if (forward := self._graph.known.axes[op].forward) is not None:
+                pending.append(forward)
+            for index, tensor in enumerate(self._graph.inputs[op]):
+                is_at_hand = made_at.get(id(tensor), sweep.level) < sweep.level
+                if (op, index) in self._followed and not is_at_hand:
+                    sweep.inner.add((op, index))
+                    pending.append(tensor.op)
+        sweep.ops = sorted(ops, key=self._position.__getitem__)
