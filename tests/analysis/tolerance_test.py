@@ -8,9 +8,8 @@ import tensorflow as tf
 
 import tf_memsave as ms
 from tests.steps import assert_close, assert_same_when_rewritten, gradient_step, mlp, normal
-from tf_memsave._analysis import op_costs
+from tf_memsave._ops import histories, table
 from tf_memsave._schedule.steps.planner import StepPlanner
-from tf_memsave._tf import histories
 
 
 def test_a_ctc_loss_is_planned_although_its_loops_are_legacy_functions():
@@ -43,7 +42,7 @@ def step_with_a_strange_op_and_a_loop():
 
 @pytest.mark.parametrize(
     ("module", "function", "name"),
-    [(op_costs, "cost_of", "strange"), (histories, "examine", "while")],
+    [(table, "seconds_of", "strange"), (histories, "examine", "while")],
 )
 def test_an_op_that_cannot_be_analysed_is_named_once_and_the_rest_is_planned(
     monkeypatch, module, function, name
@@ -64,7 +63,7 @@ def test_an_op_that_cannot_be_analysed_is_named_once_and_the_rest_is_planned(
 
 
 def test_a_step_that_cannot_be_planned_runs_as_it_is(monkeypatch):
-    monkeypatch.setattr(StepPlanner, "lowest", lambda self: 1 / 0)
+    monkeypatch.setattr(StepPlanner, "by_default", lambda self: 1 / 0)
     step, x = gradient_step(mlp()), normal(256, 8)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

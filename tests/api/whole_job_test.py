@@ -19,8 +19,8 @@ MiB = 2**20
 @pytest.fixture
 def plans(monkeypatch):
     """The notes of each graph that is planned."""
-    planning = mock.Mock(wraps=pipeline.GraphPlanning)
-    monkeypatch.setattr(pipeline, "GraphPlanning", planning)
+    planning = mock.Mock(wraps=pipeline.Analysis)
+    monkeypatch.setattr(pipeline, "Analysis", planning)
     return lambda: [call.args[0] for call in planning.call_args_list]
 
 

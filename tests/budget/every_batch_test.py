@@ -173,7 +173,7 @@ def test_a_mask_of_length_by_length_grows_with_the_sequence():
     assert not said
 
 
-def test_lengths_that_no_scale_follows_are_reported():
+def test_lengths_that_depend_on_each_other_are_followed():
     weight = tf.Variable(tf.eye(8))
 
     @tf.function(reduce_retracing=True)
@@ -184,8 +184,11 @@ def test_lengths_that_no_scale_follows_are_reported():
         return tape.gradient(loss, weight)
 
     step(normal(2, 5, 8), normal(2, 6, 8))
-    with pytest.warns(UserWarning, match="cannot be checked.*depend on each other"):
-        step(normal(2, 7, 8), normal(2, 8, 8))
+    with budget_warnings() as said:
+        for length in 7, 3000:
+            batch = normal(2, length, 8), normal(2, length + 1, 8)
+            assert_close(step(*batch), step.python_function.__wrapped__(*batch), 1e-4)
+    assert not said
 
 
 @pytest.mark.slow

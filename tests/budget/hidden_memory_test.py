@@ -11,7 +11,7 @@ import tf_memsave as ms
 from benchmarks import peak
 from tests import memory_probe, processes
 from tests.steps import assert_close, normal
-from tf_memsave._analysis import scratch
+from tf_memsave._ops import table
 from tf_memsave._schedule import devices
 
 W = tf.Variable(0.9)
@@ -168,5 +168,5 @@ def test_the_copy_that_a_kernel_works_in_is_counted(name):
     graph = tf.function(kernel_call(name)).get_concrete_function().graph
     op = graph.outputs[0].op.inputs[0].op
     results = sum(4 * tensor.shape.num_elements() for tensor in op.outputs)
-    predicted = (results + scratch.bytes_of(op, lambda x: tuple(x.shape), devices.CPU)) / 2**20
+    predicted = (results + table.scratch_of(op, lambda x: tuple(x.shape), devices.CPU)) / 2**20
     assert predicted == pytest.approx(memory_probe.peak_mib(kernel_call, name=name), abs=2)

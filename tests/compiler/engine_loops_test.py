@@ -9,8 +9,7 @@ import tensorflow as tf
 import tf_memsave as ms
 from tests.replicas import two_replicas
 from tests.steps import assert_close, gradient_step, mlp, normal
-from tf_memsave._compiler import graph_planning
-from tf_memsave._compiler.choice import Choice
+from tests.tiling.chunks_support import forced_chunks
 
 W = tf.Variable(0.3 * normal(4, 4))
 TABLE = tf.Variable(normal(9, 4, seed=1))
@@ -151,22 +150,15 @@ def test_a_result_that_leaves_the_step_through_python():
     assert_close(ours, plain_scan(cell, XS[0], XS)[0])
 
 
-def test_a_loop_that_a_pass_has_replaced_is_never_built(monkeypatch):
-    replaced = []
-
-    def skip_the_loop(notes, results, planned, plan, has_budget):
-        [stand_in] = notes.stand_ins
-        [reader] = stand_in.state[0].consumers()
-        reader._update_input(0, stand_in.inputs.state[0])
-        replaced.append(stand_in)
-        return Choice(plan([])[1])
-
-    def step(xs):
-        return tf.exp(ms.scan(cell, xs[0], xs)[0]), gradient_of(lambda: tf.reduce_sum(W**2))
-
-    monkeypatch.setattr(graph_planning, "chunked", skip_the_loop)
-    assert_close(ms.checkpoint_gradients(step)(XS)[0], tf.exp(XS[0]))
-    assert not replaced[0].is_built
+def test_a_loop_that_chunks_have_replaced_is_never_built():
+    model = keras.Sequential(
+        [keras.Input((12, 4)), *(keras.layers.GRU(8, return_sequences=True) for _ in range(2))]
+    )
+    step, x = gradient_step(model), normal(2, 12, 4)
+    with forced_chunks() as found:
+        assert_close(ms.checkpoint_gradients(step)(x), step(x))
+    loops = found[0].tiling.graph.known.stand_ins.values()
+    assert len(loops) == 4 and not any(own.is_built for own in loops)
 
 
 def test_a_loop_that_stops_on_its_data():

@@ -1,20 +1,24 @@
 """Every split that a rule offers gives the values of the whole op."""
 
+import itertools
+
 import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
-from tf_memsave._analysis import extents
-from tf_memsave._analysis.axes import Cut
-from tf_memsave._analysis.extents import Lengths
+from tests.ops.whole_ops import WHOLE
 from tf_memsave._analysis.inference import Inference
-from tf_memsave._analysis.rules import RULES
+from tf_memsave._analysis.lengths import Lengths
+from tf_memsave._analysis.shapes import Shapes
 from tf_memsave._loops.sweeps.chunks import Positions
-from tf_memsave._rewrite.chunks.body import ChunkBody, around
+from tf_memsave._ops import extents, table
+from tf_memsave._ops.axes import Cut
+from tf_memsave._rewrite.chunks.body import ChunkBody, ChunkSetting
 from tf_memsave._schedule.steps.dataflow import Node
 from tf_memsave._tf import internals
 from tf_memsave._tiling.graph import StepGraph
+from tf_memsave._tiling.margins import Margins
 from tf_memsave._tiling.regions import ChunkedRegion
 from tf_memsave._tiling.sweeps import ChunkSweep
 
@@ -174,8 +178,64 @@ CASES = [
     ),
 ]
 
+
+def kernel(*shape):
+    return tf.constant(np.random.default_rng(1).standard_normal(shape, np.float32))
+
+
+def convolved(rows, stride, padding, dilation=1):
+    def function(a):
+        # Made of `a`, so that it has a gradient.
+        filters = kernel(rows, 2, 4, 4) * tf.reduce_mean(a)
+        return nn.convolution(a, filters, [stride, 1], padding, dilations=[dilation, 1])
+
+    return function
+
+
+def padded(mode):
+    return lambda a: tf.pad(a, [[0, 0], [3, 1], [0, 0], [0, 0]], mode)
+
+
+def enlarged(method):
+    return lambda a: tf.image.resize(a, [3 * like(a)[1], 4], method)
+
+
+CONVOLUTION = "Conv2D Conv2DBackpropInput Conv2DBackpropFilter"
+# The types of op that must slide along axis 1 of an image, and the function.
+WINDOWS = [
+    *(
+        (CONVOLUTION, convolved(rows, stride, padding))
+        for rows, stride in [(3, 1), (4, 1), (1, 2), (2, 3), (3, 2), (5, 2)]
+        for padding in ("SAME", "VALID")
+    ),
+    (
+        CONVOLUTION,
+        lambda a: nn.conv2d(
+            a, a[0, :3, :1, :, None] * kernel(3, 1, 4, 4), 2, [[0, 0], [2, 1], [0, 0], [0, 0]]
+        ),
+    ),
+    ("SpaceToBatchND BatchToSpaceND", lambda a: nn.atrous_conv2d(a, kernel(3, 1, 4, 4), 3, "SAME")),
+    *(
+        (types, lambda a, pool=pool, how=how: pool(a, *how))
+        for types, pool in [
+            ("MaxPool MaxPoolGrad", nn.max_pool2d),
+            ("AvgPool AvgPoolGrad", nn.avg_pool2d),
+        ]
+        for how in [(2, 2, "VALID"), (3, 2, "VALID"), (3, 2, "SAME"), (4, 1, "SAME")]
+    ),
+    ("Pad Slice", padded("CONSTANT")),
+    ("MirrorPad MirrorPadGrad", padded("REFLECT")),
+    ("MirrorPad MirrorPadGrad", padded("SYMMETRIC")),
+    ("StridedSlice StridedSliceGrad", lambda a: a[:, 3:-2]),
+    ("StridedSlice StridedSliceGrad", lambda a: a[0, None, : like(a)[1] - 1]),
+    ("DepthToSpace SpaceToDepth", lambda a: nn.depth_to_space(a, 2)),
+    ("ResizeBilinear ResizeBilinearGrad", enlarged("bilinear")),
+    ("ResizeNearestNeighbor ResizeNearestNeighborGrad", enlarged("nearest")),
+]
+
 # Written out, so that an op that becomes pointwise in the table of traits is seen to need a test.
 POINTWISE = """
+    Acos Acosh Asin Atanh Digamma Erfinv Lgamma Rint
     Abs Add AddN AddV2 Asinh Atan Atan2 BitwiseAnd BitwiseOr BitwiseXor Cast Ceil ClipByValue
     Cos Cosh Div DivNoNan Elu EluGrad Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater
     GreaterEqual Identity Inv IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Log
@@ -187,47 +247,52 @@ POINTWISE = """
 """.split()  # noqa: SIM905
 
 
-def whole_and_chunked(graph, op, split, length):
-    """Each output of `op`, beside the same from a chunk at the start and one of the rest."""
-    region = ChunkedRegion(op.outputs[0], 0, length, splits={op: split})
-    lengths, given = Lengths([length, *graph.extents_of(op)], {}), {id(x): x for x in op.inputs}
-    positions, outputs = lengths.assumed(length), graph.known.axes[op].outputs
-    totals = dict.fromkeys(outputs, 0)
-    for index, cut in split.outputs.items():
-        own = lengths.assumed(cut.kept or length)
-        dims = around(graph.known.assumed_dims(op.outputs[index]), cut, own, lengths)
-        totals[index] = tf.zeros(dims, op.outputs[index].dtype)
-    first = 1 + (split.shortened or Cut(0)).skipped
-    head, tail = Positions(0, 0, first, has_head=True), Positions(1, first, positions - first, True)
-    for chunk in head, tail:
-        body = ChunkBody(graph, ChunkSweep(region, 1, [op]), lengths, given, chunk)
+def whole_and_chunked(graph, op, split):
+    """Each output of `op`, beside the same from a chunk at each end and one of the rest."""
+    rows = (cut.rows(graph.known.dims(x)) // cut.inner for x, cut in graph.cuts(op, split))
+    region = ChunkedRegion(op.outputs[0], 0, extents.shortest(*rows), splits={op: split})
+    results = [op.outputs[index] for index in graph.axes[op].outputs]
+    sweep = ChunkSweep(region, 1, [op], results)
+    lengths, given = Lengths(sweep.extents(graph), {}), {id(x): x for x in op.inputs}
+    setting = ChunkSetting(graph, sweep, Margins(graph, sweep), lengths, given)
+    cuts, length = [*map(region.cut_of, results)], lengths.assumed(region.length)
+    totals = [
+        tf.zeros(setting.around(y, cut, setting.rows(y, cut)), y.dtype) if cut else 0
+        for y, cut in zip(results, cuts)
+    ]
+    bounds = [0, 1, length - 1, length] if split.window else [0, 1, length]
+    for start, end in itertools.pairwise(bounds):
+        body = ChunkBody(setting, Positions(0, start, end - start))
         body.run(op)
-        for index in outputs:
-            cut, output = split.outputs.get(index), op.outputs[index]
-            joined = cut and body.written(totals[index], output, cut)
-            totals[index] = totals[index] + body.value(output) if cut is None else joined
-    pairs = [(op.outputs[index], total) for index, total in totals.items()]
-    return [[tf.reshape(x, [-1]) for x in pair] for pair in pairs]
+        totals = [
+            body.written(total, y, cut) if cut else total + body.value(y)
+            for total, y, cut in zip(totals, results, cuts)
+        ]
+    return [[tf.reshape(x, [-1]) for x in pair] for pair in zip(results, totals)]
 
 
-def all_splits(graph, op):
-    axes, found = graph.known.axes[op], {}
-    for is_input, side, tensors in (
-        (True, axes.inputs, op.inputs),
-        (False, axes.outputs, op.outputs),
+def all_splits(graph, op, shapes):
+    axes, found = graph.axes[op], {}
+    for is_output, side, tensors in (
+        (False, axes.inputs, op.inputs),
+        (True, axes.outputs, op.outputs),
     ):
         for index in side:
-            for axis, length in enumerate(graph.known.assumed_dims(tensors[index])):
-                if is_input:
-                    split = graph.split_by_input(op, index, Cut(axis), length)
-                else:
-                    split = graph.split_by_output(tensors[index], Cut(axis), length)
-                if split is not None and length.static != 1:
-                    found[repr((split.inputs, split.outputs))] = split, length
+            for axis in range(graph.known.rank(tensors[index])):
+                # A position has as few rows as the op allows.
+                cuts = (Cut(axis, inner=extents.Extent(rows)) for rows in (1, 2, 3))
+                splits = (graph.split(op, index, is_output, cut) for cut in cuts)
+                if (split := next(filter(None, splits), None)) is None:
+                    continue
+                own = [
+                    cut.rows(graph.known.dims(x)) // cut.inner for x, cut in graph.cuts(op, split)
+                ]
+                if min(map(shapes.length, own)) > 1 + bool(split.window):
+                    found[repr((split.inputs, split.outputs))] = split
     return found.values()
 
 
-def compare(function, types, values, specs):
+def compare(function, types, values, specs, tolerance=1e-5):
     """Returns the types of op that were split."""
     split_types = set()
 
@@ -238,21 +303,27 @@ def compare(function, types, values, specs):
         if getattr(result, "dtype", tf.bool).is_floating:
             tape.gradient(result, inputs, tf.sin(result) + 2)
         ops = inputs[0].graph.get_operations()
-        known = Inference(ops, lambda op: RULES.get(op.type))
         # Only ops that lead to a result are split, and not those that make it.
         results = [raw.Snapshot(input=op.outputs[0]) for op in ops if op.type in types]
+        known = Inference(inputs[0].graph.get_operations())
         nodes = [Node(op, (), ()) for op in inputs[0].graph.get_operations()]
         graph, pairs = StepGraph(nodes, known, results), {}
-        for op in (op for op in known.axes if op.type in types):
-            for number, (split, length) in enumerate(all_splits(graph, op)):
-                pairs[f"{op.name}, split {number}"] = whole_and_chunked(graph, op, split, length)
+        shapes = Shapes(known, {id(x): value.shape for x, value in zip(inputs, values)}, None)
+        for op in (op for op in graph.nodes if op.type in types):
+            y = op.outputs[0]
+            pairs[f"{op.name}, shape"] = [[tf.shape(y), tf.constant(shapes.of(y), tf.int32)]]
+            for number, split in enumerate(
+                all_splits(graph, op, shapes) if op in graph.axes else ()
+            ):
+                pairs[f"{op.name}, split {number}"] = whole_and_chunked(graph, op, split)
                 split_types.add(op.type)
+                split_types.update([f"{op.type} in strips"] * bool(split.window))
         return pairs
 
     for name, pairs in tf.function(traced, specs, autograph=False)(*values).items():
         for whole, chunked in pairs:
             whole, chunked = (np.asarray(x, np.float64) for x in (whole, chunked))
-            np.testing.assert_allclose(chunked, whole, 1e-5, 1e-5, err_msg=name)
+            np.testing.assert_allclose(chunked, whole, 1e-5, tolerance, err_msg=name)
     return split_types
 
 
@@ -282,7 +353,9 @@ class RulesTest(parameterized.TestCase):
     @parameterized.named_parameters((f"{i}_{case[0]}", *case) for i, case in enumerate(CASES))
     def test_static_and_unknown_lengths(self, types, function, *shapes):
         values, types = self.values(shapes), set(types.split())
-        self.assertEqual(compare(function, types, values, [*map(tf.TensorSpec, shapes)]), types)
+        self.assertContainsSubset(
+            types, compare(function, types, values, [*map(tf.TensorSpec, shapes)])
+        )
         # Features and the sizes of images are known.
         specs = [
             tf.TensorSpec(
@@ -293,6 +366,14 @@ class RulesTest(parameterized.TestCase):
         if any("Conv" in name for name in types):
             specs[1] = tf.TensorSpec(shapes[1])
         self.assertNotEmpty(compare(function, types, values, specs))
+
+    @parameterized.named_parameters((f"{i}_{case[0]}", *case) for i, case in enumerate(WINDOWS))
+    def test_windows_at_drawn_sizes(self, types, function):
+        rng, types = np.random.default_rng(len(types)), set(types.split())
+        for side in (int(rng.integers(19, 30)), None):
+            values = self.values([(2, side or int(rng.integers(19, 30)), 4, 4)])
+            found = compare(function, types, values, [tf.TensorSpec([2, side, 4, 4])], 1e-4)
+            self.assertContainsSubset({f"{name} in strips" for name in types}, found)
 
     # A few in each trace: the time of a trace grows as the square of its results.
     @parameterized.parameters(range(0, len(POINTWISE), 6))
@@ -325,9 +406,9 @@ class RulesTest(parameterized.TestCase):
             return tf.gradients(tf.sin(function(a, b)), a)
 
         ops = gradient.get_concrete_function().graph.get_operations()
-        known = Inference(ops, lambda op: RULES.get(op.type))
+        known = Inference(ops)
         on_values = [op for op in ops if op.inputs and any(y.dtype.is_floating for y in op.outputs)]
-        self.assertEmpty([op.name for op in on_values if op not in known.axes])
+        self.assertEmpty([op.name for op in on_values if known.axes_of(op) is None])
 
     def test_a_length_is_right_in_a_tensor_of_more_values_than_an_int32_counts(self):
         batch, steps = (extents.of_axis(tf.zeros([n, 0]), 0) for n in (8, 4096))
@@ -337,4 +418,26 @@ class RulesTest(parameterized.TestCase):
 
     def test_no_rule_goes_untested(self):
         tested = {*POINTWISE, *" ".join(case[0] for case in CASES).split()}
-        self.assertSetEqual(tested, set(RULES))
+        tested.update(" ".join(case[0] for case in WINDOWS).split())
+        self.assertSetEqual(tested, {name for name, own in table.RECORDS.items() if own.axes})
+        tested.update(WHOLE)
+        self.assertEmpty({name for name, own in table.RECORDS.items() if own.shape} - tested)
+
+    def test_the_shape_of_an_op_that_runs_whole(self):
+        for name, make in WHOLE.items():
+            graphs = [tf.Graph(), tf.Graph()]
+            for graph, rows in zip(graphs, (None, 5)):
+                with graph.as_default():
+                    make(tf.compat.v1.placeholder(tf.float32, [rows, 4, 4, 2]))
+            unknown, static = (
+                [op for op in g.get_operations() if op.type == name][-1] for g in graphs
+            )
+            known = Inference(graphs[0].get_operations())
+            [x], dims = known.inputs, known.dims(unknown.outputs[0])
+            self.assertEqual([*map(id, extents.sources_of(dims))], [id(x)], name)
+            found = Shapes(known, {id(x): (5, 4, 4, 2)}, None).of(unknown.outputs[0])
+            self.assertEqual(list(found), static.outputs[0].shape.as_list(), name)
+
+    def test_no_op_has_two_records(self):
+        names = [name for own in table.FAMILIES for key in own.RECORDS for name in key.split()]
+        self.assertCountEqual(names, table.RECORDS)

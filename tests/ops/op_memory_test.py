@@ -10,11 +10,10 @@ import tensorflow as tf
 
 from benchmarks import peak
 from tests import processes
-from tf_memsave._analysis import scratch
-from tf_memsave._analysis.rules import RULES
+from tf_memsave._ops import table, traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._schedule import devices
-from tf_memsave._tf import cloning, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._tf import cloning
 
 raw, nn, linalg, MiB = tf.raw_ops, tf.nn, tf.linalg, 2**20
 ROWS, CUBE, IMAGES = (1024, 2048), (32, 256, 256), (4, 128, 128, 32)
@@ -168,7 +167,7 @@ def excess_of(op, values):
     run = functools.partial(alone, *values)
     tensors = zip([*op.inputs, *op.outputs], [*values, *(results := run())])
     shapes, made = {id(x): tuple(value.shape) for x, value in tensors}, sum(map(size_of, results))
-    predicted = scratch.bytes_of(op, lambda x: shapes[id(x)], devices.CPU)
+    predicted = table.scratch_of(op, lambda x: shapes[id(x)], devices.CPU)
     return predicted / MiB, (peak.resident_growth(run) - made) / MiB
 
 
@@ -193,6 +192,5 @@ def test_no_op_takes_more_than_predicted(onednn):
     assert not exceeded, "\n".join(map(str, exceeded))
     # Products and plain convolutions are in scratch_test.py, and pointwise ops share their code.
     apart = Trait.POINTWISE | Trait.VIEW | Trait.FORWARDS | traits.PRODUCT
-    due = {name for name in RULES if not traits.TABLE.get(name, Trait(0)) & apart}
+    due = {name for name, own in table.RECORDS.items() if own.axes and not own.traits & apart}
     assert not due - {op_type for op_type, *_ in found}
-    assert not set(RULES) - set(traits.TABLE)

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_memsave as ms
 from benchmarks import peak
 from tests import processes
-from tf_memsave._analysis import scratch
+from tf_memsave._ops import table
 from tf_memsave._schedule import devices
 
 raw, MiB = tf.raw_ops, 2**20
@@ -72,7 +72,7 @@ def predicted_and_measured():
         traced = tf.function(function, autograph=False).get_concrete_function(*inputs)
         [result] = traced.outputs[0].op.inputs
         shape_of = lambda x: tuple(x.shape if x.shape.rank else ())
-        predicted = scratch.bytes_of(result.op, shape_of, devices.CPU)
+        predicted = table.scratch_of(result.op, shape_of, devices.CPU)
         function(*inputs)
         growth = peak.resident_growth(functools.partial(function, *inputs))
         found.append((predicted, growth - result.shape.num_elements() * dtype.size))

@@ -11,14 +11,15 @@ from absl.testing import absltest, parameterized
 import tf_memsave as ms
 from tests.recurrent_support import in_mode
 from tf_memsave._kernels.cells import activations
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program import compilable
 from tf_memsave._program.program import trace
 from tf_memsave._program.rule import specs_of
-from tf_memsave._tf import internals, traits
+from tf_memsave._tf import internals
 from tf_memsave._tf.traces import call_traced
-from tf_memsave._tf.traits import Trait
 
-COMPILED = {name for name, own in traits.TABLE.items() if own & (Trait.XLA | Trait.XLA_IF_STATIC)}
+COMPILED = set(traits.types_with(Trait.XLA | Trait.XLA_IF_STATIC))
 VALUES = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 0.5, -2.5, 3.0, 6.0, 200.0, -200.0]
 INCOMING = [0.0, 1.0, np.inf, np.nan]
 NOT_COMPILED = {
@@ -109,7 +110,7 @@ def pointwise(op_type):
 
 
 for _name in sorted(COMPILED - set(" ".join(CASES).split())):
-    if traits.TABLE[_name] & Trait.POINTWISE:
+    if _name in traits.types_with(Trait.POINTWISE):
         CASES[_name] = pointwise(_name)
 
 

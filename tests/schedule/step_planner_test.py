@@ -7,7 +7,7 @@ import pytest
 
 from tf_memsave._schedule.steps import memory
 from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Node, Origin, Value
-from tf_memsave._schedule.steps.planner import StepPlanner, Strategy
+from tf_memsave._schedule.steps.planner import StepPlanner, Strategy, burden
 
 
 def chain(sizes, costs, marked=()):
@@ -21,7 +21,7 @@ def chain(sizes, costs, marked=()):
     nodes.append(Node("seed", (h[-1],), (gradient,), gradient_call=0, seeds_gradient=True))
     for i in range(len(sizes), 0, -1):
         inputs, gradient = (gradient, h[i - 1]), Value(1, "d")
-        nodes.append(Node(f"b{i}", inputs, (gradient,), gradient_call=0))
+        nodes.append(Node(f"b{i}", inputs, (gradient,), cost=2 * costs[i - 1], gradient_call=0))
     return Dataflow(nodes, frozenset([gradient]), frozenset(h[i] for i in marked))
 
 
@@ -92,16 +92,18 @@ def test_a_budget_is_met_and_the_recomputation_is_near_the_least(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_default_is_near_the_lowest_plan_of_one_extra_pass(seed):
+def test_the_default_is_near_the_best_plan_of_one_extra_pass(seed):
     sizes, costs = random_chain(seed)
-    plan = StepPlanner(chain(sizes, costs), Strategy.MEMORY).lowest()
-    assert plan.peak <= min(peak for peak, _ in one_level_plans(sizes, costs)) + max(sizes)
+    plan = StepPlanner(chain(sizes, costs), Strategy.MEMORY).by_default()
+    plans, plain = one_level_plans(sizes, costs), 3 * sum(costs)
+    best = min(burden(peak + max(sizes), plain + extra) for peak, extra in plans)
+    assert burden(plan.peak, plain + plan.extra_cost) <= best
     assert plan.extra_cost <= sum(costs)
 
 
 def test_the_exact_order_of_recomputation_between_marks():
     dataflow = chain([1000] * 9, [1] * 9, marked=[3, 6])
-    plan = StepPlanner(dataflow, Strategy.MARKED).lowest()
+    plan = StepPlanner(dataflow, Strategy.MARKED).by_default()
     order = " ".join(node.op + "'" * (node.origin is Origin.CLONE) for node in plan.usage.nodes)
     assert order == "f1 f2 f3 f4 f5 f6 f7 f8 f9 seed b9 b8 b7 f4' f5' b6 b5 b4 f1' f2' b3 b2 b1"
 

@@ -10,7 +10,7 @@ import tf_memsave as ms
 from tests.stand_in_gpu.device import on_stand_in, usage_of
 from tests.stand_in_gpu.support import assert_close, gradients_of
 from tests.tiling.chunks_support import forced_chunks
-from tf_memsave._analysis.rules import philox
+from tf_memsave._ops import philox
 
 
 def noise_of(dtype, is_compiled, length, wrap):

@@ -1,4 +1,4 @@
-"""Makes the chunk pass take tiny steps, which it would leave alone."""
+"""Makes the compiler chunk tiny steps, which it would leave alone."""
 
 import contextlib
 import dataclasses
@@ -7,9 +7,9 @@ import random
 from unittest import mock
 
 from tf_memsave import _target
-from tf_memsave._compiler import choice
+from tf_memsave._compiler import pipeline
 from tf_memsave._schedule import costs
-from tf_memsave._tiling import regions, sizing
+from tf_memsave._tiling import regions, sizing, tiling
 
 
 @contextlib.contextmanager
@@ -18,13 +18,12 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
 
     With no `size` there are about three chunks, the last one short.
     """
-    found, rng = [], random.Random(seed)
-    chunked = choice._Chunker.with_chunks
+    found, rng, search = [], random.Random(seed), pipeline.search
 
     def noting(*args):
-        outcomes = chunked(*args)
-        found.extend(chunks for outcome in outcomes for chunks in outcome.chunks)
-        return outcomes
+        best = search(*args)
+        found.extend(chunks for outcome in best.outcomes for chunks in outcome.chunks)
+        return best
 
     def any_axis(finder, region):
         return (rng.random() if region.splits else math.inf), 0
@@ -32,11 +31,11 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
     limits = {
         "SMALLEST_PEAK_TO_CHUNK": 0,
         "SMALLEST_TENSOR_TO_CHUNK": 16,
-        "CHUNKED_PEAK_SHARE": math.inf,
-        "WIDEST_MARGIN": math.inf,
+        "CHUNKED_BURDEN_SHARE": math.inf,
         "MOST_CHUNKED_SHARE_REPEATED": math.inf,
         "LARGE_SHARES": () if in_strips else (large_share,),
         "STRIP_SHARES": (large_share,) if in_strips else (),
+        "BATCH_SHARES": (),
     }
     with contextlib.ExitStack() as stack:
         for patch in (
@@ -45,8 +44,8 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
             mock.patch.object(
                 sizing.ChunkSizes, "_default", lambda own: size or own.positions * 2 // 5 or 1
             ),
-            mock.patch.object(choice._Chunker, "_kept_bytes", lambda *_: 0),
-            mock.patch.object(choice._Chunker, "with_chunks", noting),
+            mock.patch.object(tiling.Tiling, "kept_bytes", lambda *_: 0),
+            mock.patch.object(pipeline, "search", noting),
             *[mock.patch.object(regions.RegionFinder, "_score", any_axis)] * (seed is not None),
         ):
             stack.enter_context(patch)

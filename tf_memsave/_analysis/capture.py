@@ -1,59 +1,70 @@
 """Describes the live ops of a graph to the planner."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
 from tf_memsave import _target
-from tf_memsave._analysis import op_costs, scratch, variable_uses, xla_fusions
+from tf_memsave._analysis import variable_uses, xla_fusions
+from tf_memsave._analysis.hidden_bytes import hidden_bytes
+from tf_memsave._analysis.inference import Inference
 from tf_memsave._analysis.notes import GraphNotes
-from tf_memsave._analysis.shapes import Shapes, holds_numbers
+from tf_memsave._analysis.shapes import InputShapes, Shapes, holds_numbers
 from tf_memsave._analysis.tolerance import leaving_alone
 from tf_memsave._loops import unknown_shapes
 from tf_memsave._loops.requests import StandIn
 from tf_memsave._loops.stand_ins import ForwardStandIn
+from tf_memsave._ops import histories, table, traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._schedule.allocation import Request
 from tf_memsave._schedule.devices import Device
-from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Node, Value
-from tf_memsave._schedule.steps.growth import peak_with
-from tf_memsave._tf import histories, internals, operations, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Node, Value, in_running_order
+from tf_memsave._tf import internals
+
+_KINDS = {
+    Kind.ELEMENTWISE: Trait.POINTWISE | Trait.IN_PLACE,
+    Kind.PRODUCT: traits.PRODUCT,
+    Kind.FORWARDING: Trait.FORWARDS,
+    Kind.SHAPE: Trait.SHAPE,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Capture:
-    """The dataflows of a graph, one for each replica, and what they could not describe."""
+    """A graph at one supposed shape of its inputs, with a dataflow for each replica."""
 
+    ops: Sequence[tf.Operation]
     dataflows: list[Dataflow]
     shapes: Shapes
     plain_loops: list[histories.PlainLoop]
 
 
-def capture(
-    notes: GraphNotes,
-    results: Sequence[tf.Tensor],
-    input_shapes: Mapping[int, tuple[int, ...]] | None = None,
-) -> Capture:
-    """`input_shapes` replace those that the notes assume, by `id` of the input."""
-    ops = live_ops(notes, results)
-    assumed = {**notes.assumed_shapes, **(input_shapes or {})}
-    shapes = Shapes(ops, assumed, notes.batch, notes.stand_ins)
-    for forward, sizes in shapes.loops.items():
-        if not forward.is_built:
-            vars(forward.request).update(vars(unknown_shapes.request_at(forward, sizes)))
-    loops = {}
-    for op in ops:
-        if op.type in operations.LOOPS and op not in histories.updates_in_rows:
-            with leaving_alone(op):
-                loops[op] = histories.examine(op, shapes)
-    # One order across replicas would deadlock on their collectives.
-    devices = notes.replica_devices()
-    replicas = [[op for op in ops if op.device == device] for device in devices] or [ops]
-    dataflows = [
-        _Describer(notes, shapes, loops, own, ops).dataflow(results) for own in replicas if own
-    ]
-    return Capture(dataflows, shapes, list(loops.values()))
+class Analysis:
+    """The live ops of a finished graph, and the extents of their tensors."""
+
+    def __init__(self, notes: GraphNotes, results: Sequence[tf.Tensor]) -> None:
+        self.notes, self.results, self.device = notes, results, _target.device()
+        self.ops = live_ops(notes, results)
+        self.known = Inference(self.ops, notes.stand_ins)
+
+    def shapes_at(self, given: InputShapes) -> Shapes:
+        """`given` replace the shapes that the notes assume."""
+        return Shapes(self.known, {**self.notes.assumed_shapes, **given}, self.notes.batch)
+
+    def capture(self, given: InputShapes) -> Capture:
+        """It also sizes the requests of the loops for these shapes."""
+        shapes, ops = self.shapes_at(given), self.ops
+        for forward, sizes in shapes.loops.items():
+            if not forward.is_built:
+                vars(forward.request).update(vars(unknown_shapes.request_at(forward, sizes)))
+        # One order across replicas would deadlock on their collectives.
+        devices = self.notes.replica_devices()
+        replicas = [[op for op in ops if op.device == device] for device in devices] or [ops]
+        describers = [_Describer(self, shapes, own) for own in replicas if own]
+        dataflows = [describer.dataflow(self.results) for describer in describers]
+        loops = [loop for describer in describers for loop in describer.plain_loops]
+        return Capture(ops, dataflows, shapes, loops)
 
 
 def _waits_for(op: tf.Operation) -> list[tf.Operation]:
@@ -73,42 +84,16 @@ def live_ops(notes: GraphNotes, results: Iterable[tf.Tensor]) -> list[tf.Operati
         op for op in ops if not traits.has(op, Trait.READS_VARIABLE) and internals.must_run(op)
     )
     pending = [*(tensor.op for tensor in results), *effects]
-    unplaced: set[tf.Operation] = set()
-    while pending:
-        op = pending.pop()
-        if op in sources and op not in unplaced:
-            unplaced.add(op)
-            pending.extend(sources[op])
-    ordered = []
-    for first in ops:
-        path = [first] if first in unplaced else []
-        unplaced.discard(first)
-        while path:
-            source = next((op for op in sources[path[-1]] if op in unplaced), None)
-            if source is None:
-                ordered.append(path.pop())
-            else:
-                unplaced.remove(source)
-                path.append(source)
-    return ordered
+    return in_running_order(ops, sources.__getitem__, pending)
 
 
 class _Describer:
-    """Builds the dataflow of the ops in `own`, which are some or all of `live`."""
+    """Builds the dataflow of the ops in `own`, which are some or all of the live ones."""
 
-    def __init__(
-        self,
-        notes: GraphNotes,
-        shapes: Shapes,
-        loops: dict[tf.Operation, histories.PlainLoop],
-        own: Sequence[tf.Operation],
-        live: Sequence[tf.Operation],
-    ) -> None:
-        self._notes = notes
-        self._shapes = shapes
-        self._loops = loops
-        self._device = _target.device()
-        self._own = own
+    def __init__(self, analysis: Analysis, shapes: Shapes, own: Sequence[tf.Operation]) -> None:
+        notes, live = analysis.notes, analysis.ops
+        self.plain_loops: list[histories.PlainLoop] = []
+        self._notes, self._shapes, self._device, self._own = notes, shapes, analysis.device, own
         self._stand_ins = {stand_in.op: stand_in for stand_in in notes.stand_ins}
         self._values: dict[int, Value] = {}
         self._nodes: dict[tf.Operation, Node] = {}
@@ -142,12 +127,16 @@ class _Describer:
             histories.updates_in_rows[op] for op in self._own if op in histories.updates_in_rows
         )
         spared = max((sizes.whole - sizes.in_rows for sizes in in_rows), default=0)
-        requests, held = self._requests()
-        swappable = _swappable(nodes).difference(held.values()) if self._notes.host else frozenset()
+        requests = self._requests()
+        swappable = frozenset(
+            filter(is_swappable, self._values.values()) if self._notes.host else ()
+        )
         outlive = self._known(outliving)
         if self._is_compiled and self._device.is_gpu:
             xla_fusions.leave_out_fused(nodes, outlive)
-        return Dataflow(nodes, outlive, marked, requests, held, orders_updates, spared, swappable)
+        return Dataflow(
+            nodes, outlive, marked, requests, orders_updates, spared, swappable, self._device
+        )
 
     def _needless_bundles(
         self, results: Sequence[tf.Tensor], backward: Iterable[tf.Operation]
@@ -171,18 +160,15 @@ class _Describer:
     def _value_of(self, tensor: tf.Tensor) -> Value:
         return self._values.get(id(tensor)) or Value(0, tensor)
 
-    def _requests(self) -> tuple[list[Request], dict[Request, Value]]:
-        """The requests of the live loops, and the values that carry their checkpoints."""
+    def _requests(self) -> list[Request]:
+        """Those of the live loops. It sizes the values that carry their checkpoints."""
         live = [stand_in for op, stand_in in self._stand_ins.items() if op in self._nodes]
         working = {stand_in.request for stand_in in live if stand_in.takes_gradient}
-        held = {
-            stand_in.request: self._values[id(stand_in.held)]
-            for stand_in in live
-            if stand_in.held is not None and stand_in.request in working
-        }
-        for request, value in held.items():
-            value.size = request.default.held_bytes
-        return list(dict.fromkeys(stand_in.request for stand_in in live)), held
+        for own in live:
+            if own.held is not None and own.request in working:
+                value = self._values[id(own.held)]
+                value.size, value.held_for = own.request.default.held_bytes, own.request
+        return list(dict.fromkeys(stand_in.request for stand_in in live))
 
     def _known(self, tensor_ids: Iterable[int]) -> frozenset[Value]:
         return frozenset(self._values[key] for key in tensor_ids if key in self._values)
@@ -219,51 +205,30 @@ class _Describer:
             node.overwrites = tuple(value for value in reads if value.shown_bytes)
 
     def _refine(self, node: Node) -> None:
-        """Adds what the type of the node's op tells about its memory and time."""
-        op, shapes, loop = node.op, self._shapes, self._loops.get(node.op)
-        kind = op_costs.kind_of(op, shapes.of)
+        """Adds what the record of the node's op tells about its memory and time."""
+        op, shapes = node.op, self._shapes
+        kind = _kind_of(op, shapes)
         sizes = [value.size for value in node.outputs]
-        traffic = sum(sizes) + sum(map(shapes.size, op.inputs))
-        node.cost = op_costs.cost_of(op, kind, traffic, shapes.of, self._device)
-        node.scratch = loop.scratch_bytes if loop else scratch.bytes_of(op, shapes.of, self._device)
+        if kind not in (Kind.VIEW, Kind.FORWARDING, Kind.SHAPE) and not traits.has(
+            op, Trait.RESIDENT
+        ):
+            traffic = sum(sizes) + sum(map(shapes.size, op.inputs))
+            node.cost = table.seconds_of(op, traffic, shapes.of, self._device)
+        hidden = hidden_bytes(op, shapes, self._notes, self._device)
+        sizes = [hidden.outputs.get(index, size) for index, size in enumerate(sizes)]
+        node.scratch, node.is_counted = hidden.scratch, hidden.is_complete
+        self.plain_loops += filter(None, [hidden.loop])
         if traits.has(op, Trait.RESIDENT):
             sizes = [0] * len(sizes)
         elif kind is Kind.VIEW:
             sizes = [min(size, node.inputs[0].size) for size in sizes]
         elif kind is Kind.FORWARDING:
             sizes = [value.size for value in node.inputs]
-        elif op.type == "TensorListFromTensor":
-            sizes = [shapes.size(op.inputs[0])]
-        elif op in histories.updates_in_rows:
-            sizes, node.scratch = [0] * len(sizes), histories.updates_in_rows[op].in_rows
-        elif loop:
-            sizes = [loop.list_bytes.get(i, size) for i, size in enumerate(sizes)]
-        elif op.type in operations.BRANCHES:
-            branch = histories.examine_branch(op, shapes)
-            sizes = [branch.held_bytes.get(i, size) for i, size in enumerate(sizes)]
-            node.scratch = max(branch.scratch_bytes, self._scratch_before(op))
-            if (planned := self._planned_peak(op)) is not None:
-                node.scratch = max(planned - sum(sizes), 0)
-            node.is_counted = branch.is_complete
         for value, size in zip(node.outputs, sizes):
             value.size = size
         node.kind = kind
         plain = all(map(holds_numbers, [*op.inputs, *op.outputs]))
         node.recomputable = plain and _is_worth_repeating(op)
-
-    def _planned_peak(self, branch: tf.Operation) -> int | None:
-        """The most that a branch takes which has a plan of its own, at the step's shapes."""
-        peaks = [
-            peak_with(usage, self._shapes.inside(branch, graph).size)
-            for graph in operations.subgraphs(branch)
-            if (usage := self._notes.branch_usages.get(graph)) is not None
-        ]
-        return max(peaks, default=None)
-
-    def _scratch_before(self, branch: tf.Operation) -> int:
-        """The gradient of a branch runs that branch's loops backward."""
-        sources = {x.op for x in branch.inputs if x.dtype == tf.variant}
-        return max((self._nodes[op].scratch for op in sources if op in self._nodes), default=0)
 
     def _talks_to_other_replicas(self, op: tf.Operation) -> bool:
         if not self._others or op.type in ("Const", "Placeholder"):
@@ -286,21 +251,26 @@ def _describe_sweep(node: Node, stand_in: StandIn, device: Device) -> None:
     if isinstance(stand_in, ForwardStandIn):
         for index in stand_in.skipped_outputs:
             node.outputs[stand_in.outputs[index].value_index].size = 0
-    node.cost = device.launch_bytes + sum(value.size for value in (*node.inputs, *node.outputs))
+    node.cost = device.launch_seconds + device.moving(
+        sum(v.size for v in (*node.inputs, *node.outputs))
+    )
     node.cost += stand_in.request.pass_cost * (2 if stand_in.takes_gradient else 1)
     if stand_in.does_the_work:
         node.works_for, node.scratch = stand_in.request, stand_in.request.default.working_bytes
 
 
-def _swappable(nodes: Sequence[Node]) -> frozenset[Value]:
+def _kind_of(op: tf.Operation, shapes: Shapes) -> Kind:
+    if traits.is_view(op, shapes.of):
+        return Kind.VIEW
+    return next((kind for kind, own in _KINDS.items() if traits.has(op, own)), Kind.OTHER)
+
+
+def is_swappable(value: Value) -> bool:
     """TensorFlow keeps some integers on the host anyway, and lists are not copied as they are."""
-    return frozenset(
-        value
-        for node in nodes
-        if tf.DeviceSpec.from_string(node.op.device).device_type != "CPU"
-        for value, tensor in zip(node.outputs, node.op.outputs)
-        if tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype.is_bool
-    )
+    tensor = value.tensor
+    if value.held_for or tf.DeviceSpec.from_string(tensor.op.device).device_type == "CPU":
+        return False
+    return tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype.is_bool
 
 
 def _is_worth_repeating(op: tf.Operation) -> bool:
@@ -323,7 +293,7 @@ def _keep_what_noise_becomes(nodes: Sequence[Node]) -> None:
         for value in node.inputs:
             readers.setdefault(value, []).append(node)
     for node in nodes:
-        if not ("Random" in node.op.type and node.op.op_def.is_stateful and node.outputs):
+        if not (table.is_random(node.op) and node.op.op_def.is_stateful and node.outputs):
             continue
         noise = node.outputs[0]
         while len(readers.get(noise, ())) == 1:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
@@ -45,8 +45,8 @@ class GraphNotes:
       never_runs: Whether TensorFlow is going to drop this trace for another.
       host: The device on which tensors may wait for the backward pass, if the step swaps.
       replicas: The device of each replica that is inside the step, if there are several.
-      assumed_shapes: Shapes to assume for inputs and for the results of chunk sweeps, by `id`.
-      traced_tensors: For each tensor that the chunk pass made, by `id`, the one it stands for.
+      assumed_shapes: Shapes to assume for inputs, by `id`.
+      is_fit: Whether Keras feeds it, so that only a short last batch differs in its size.
       batch: The batch size to assume, if one has been seen.
       stand_ins: The sweeps of the engine loops, which are built last.
       branch_usages: The planned memory of each branch that takes the gradient of a `tf.cond`.
@@ -66,7 +66,7 @@ class GraphNotes:
     calls: list[GradientCall] = dataclasses.field(default_factory=list)
     marked: list[tf.Tensor] = dataclasses.field(default_factory=list)
     assumed_shapes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    traced_tensors: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    is_fit: bool = False
     batch: int | None = None
     stand_ins: list[StandIn] = dataclasses.field(default_factory=list)
     branch_usages: dict[tf.Graph, Usage] = dataclasses.field(default_factory=dict)
@@ -85,10 +85,6 @@ class GraphNotes:
         if self.infers:
             return sorted(self.replicas)
         return sorted({call.device for call in self.calls if call.device is not None})
-
-    def note_backward(self, ops: Iterable[tf.Operation], like: tf.Operation) -> None:
-        """Adds a pass's new `ops` to the backward pass that the op `like` is part of."""
-        next(call for call in self.calls if like in call.ops).ops.extend(ops)
 
     def gradient_ops(
         self, ops: Sequence[tf.Operation]

@@ -1,6 +1,6 @@
 """Asks TensorFlow what one op gives for definite inputs, and remembers its answers.
 
-A step asks the same for each of its like layers, for each plan that it tries and in each trace.
+A step asks the same for each of its like layers, for each batch and in each trace.
 """
 
 import contextlib
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave._analysis.bounds import largest_shape
+from tf_memsave._ops.table import record_of
 from tf_memsave._tf import cloning, internals, operations
 
 Answer = TypeVar("Answer")
 # An input is given by its value or by its shape.
 Given = np.ndarray | tuple[int | None, ...]
 
+MOST_VALUES = 32
 _MOST_ANSWERS = 4096
 _answers: dict[Hashable, Any] = {}
 
@@ -42,21 +43,22 @@ def inferred(op: tf.Operation, inputs: Sequence[Given]) -> Inferred | None:
             twin = cloning.clone(op, twins, "twin", same_shapes=False)
             shapes = [output.shape for output in twin.outputs]
             is_settled = all(shape.is_fully_defined() for shape in shapes)
-            return Inferred(shapes, None if is_settled else largest_shape(twin))
+            largest = record_of(op).largest
+            return Inferred(shapes, None if is_settled or largest is None else largest(twin))
         return None
 
     return _remembered("shapes", op, inputs, infer)
 
 
-def computed(op: tf.Operation, inputs: Sequence[np.ndarray], most: int) -> list[np.ndarray]:
-    """The outputs, or none if the op fails or one has over `most` values."""
+def computed(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The outputs, or none if the op fails or one has many values."""
 
     def compute() -> list[np.ndarray]:
         with contextlib.suppress(tf.errors.OpError), tf.init_scope(), tf.device("CPU"):
             tensors = [tf.constant(value, x.dtype) for value, x in zip(inputs, op.inputs)]
             attrs = operations.flat_attrs(op)
             results = internals.run_eagerly(op.type, len(op.outputs), tensors, attrs)
-            if all(result.shape.num_elements() <= most for result in results):
+            if all(result.shape.num_elements() <= MOST_VALUES for result in results):
                 return [np.asarray(result.numpy()) for result in results]
         return []
 

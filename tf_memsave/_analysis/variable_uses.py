@@ -6,8 +6,8 @@ from collections.abc import Container
 
 import tensorflow as tf
 
-from tf_memsave._tf import histories, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._ops import histories, traits
+from tf_memsave._ops.record import Trait
 
 
 class VariableUses:

@@ -7,13 +7,10 @@ low the rest of the step could be brought.
 import collections
 from collections.abc import Container, Sequence
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.steps.dataflow import Kind, Node, Schedule, Value
-from tf_memsave._tf import traits
-from tf_memsave._tf.traits import Trait
-
-_REDUCTIONS = ("Mean", "Sum")
-_BROADCASTS = ("BroadcastTo", "Tile")
 
 
 def leave_out_fused(nodes: Schedule, results: Container[Value]) -> None:
@@ -37,11 +34,11 @@ def leave_out_fused(nodes: Schedule, results: Container[Value]) -> None:
 
 
 def _is_pointwise(node: Node) -> bool:
-    return node.kind in (Kind.ELEMENTWISE, Kind.SUM) or node.op.type in _BROADCASTS
+    return node.kind in (Kind.ELEMENTWISE, Kind.SUM) or traits.has(node.op, Trait.BROADCASTS)
 
 
 def _reduces(node: Node) -> bool:
-    return node.op.type in _REDUCTIONS
+    return traits.has(node.op, Trait.SUMS)
 
 
 def _is_quick(node: Node) -> bool:

@@ -107,6 +107,8 @@ def checkpointed(
             _note_largest(watch.first_shapes, largest_seen)
             _note_largest([tensor.shape for tensor in inputs], largest_seen)
             _assume_shapes(trace, inputs, largest_seen)
+            if watch.first_shapes:
+                trace.note_fit()
             with hooks.installed(), requests.swapping(trace.options.swap_memory):
                 result = trace.run(lambda: internals.with_autograph(step)(*args, **kwargs))
             if trace.is_finished:

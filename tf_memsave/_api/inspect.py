@@ -16,6 +16,7 @@ from tf_memsave._compiler.options import StepOptions
 from tf_memsave._compiler.outcome import Outcome
 from tf_memsave._kernels.native import library
 from tf_memsave._loops import requests
+from tf_memsave._ops.histories import NOMINAL_LENGTH
 from tf_memsave._report import facts
 from tf_memsave._report.advice import advice_for
 from tf_memsave._report.batch_search import largest_batch
@@ -23,7 +24,6 @@ from tf_memsave._report.holdings import Holdings
 from tf_memsave._report.report import Report
 from tf_memsave._schedule.budget import AUTO, BudgetLike, parse_budget
 from tf_memsave._tf import internals
-from tf_memsave._tf.histories import NOMINAL_LENGTH
 from tf_memsave._trace import hooks, tracing
 
 

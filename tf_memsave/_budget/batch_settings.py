@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_memsave._analysis.shapes import InputShapes, spelled
+from tf_memsave._analysis.tolerance import leaving_alone
 from tf_memsave._budget.batch_watch import BatchWatch
-from tf_memsave._compiler.every_batch import BatchBudget
-from tf_memsave._compiler.probes import InputShapes, spelled
+from tf_memsave._compiler.every_batch import BatchBudget, BatchPlan
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Allowance, Request
-from tf_memsave._schedule.budget import format_size
-from tf_memsave._tf import export, internals, operations
+from tf_memsave._tf import export, internals, operations, placement
 
 
 def allowances(budgets: Sequence[BatchBudget], watch: BatchWatch) -> dict[Request, Allowance]:
@@ -29,7 +29,7 @@ def allowances(budgets: Sequence[BatchBudget], watch: BatchWatch) -> dict[Reques
 
 
 def _obstacle(budget: BatchBudget) -> str | None:
-    notes, inputs = budget.outcome.notes, budget.probes.captures[0].shapes.inputs
+    notes, inputs = budget.outcome.notes, budget.inputs
     if internals.is_compiled_by_xla(notes.graph):
         return "XLA compiles"
     if export.is_exporting():
@@ -41,38 +41,34 @@ def _obstacle(budget: BatchBudget) -> str | None:
 
 def _fixed(budget: BatchBudget, obstacle: str, watch: BatchWatch) -> dict[Request, Allowance]:
     """The allowances of the largest inputs that fit, which serve all smaller ones."""
-    probes = budget.probes
-    largest, any_fits = _largest_that_fits(budget)
+    largest = _largest_that_fits(budget)
+    plan = budget.plan_at(largest)
     if budget.budget.share is None:
         reach = f"In a step that {obstacle}, {budget.budget} holds " + (
-            f"for inputs up to about {spelled(probes.shapes_at(largest))}."
-            if any_fits
-            else "for no batch."
+            f"for inputs up to about {spelled(largest)}." if plan.fits else "for no batch."
         )
-        if any_fits and budget.outcome.notes.is_compiled:
+        if plan.fits and budget.outcome.notes.is_compiled:
             reach += " That is an estimate, which XLA can exceed twofold."
         check = functools.partial(_check_reach, budget, largest, reach, watch.ask_xla, [])
-        is_watched = watch.accepts(probes.captures[0].shapes.inputs, check)
+        is_watched = watch.accepts(budget.inputs, check)
         # `predict` shows no batches, and its user did not ask for more than those seen to fit.
-        if not is_watched and (budget.budget.is_refusable or not budget.fits(probes.usual)):
+        if not is_watched and (budget.budget.is_refusable or not budget.fits(1)):
             budget.outcome.remarks.append(f"{reach} Batches cannot be checked as they come.")
-    chosen = budget.plan_at(largest).allowances
-    return {request: chosen[request] for request in budget.open_requests}
+    return {request: plan.allowances[request] for request in budget.open_requests}
 
 
-def _largest_that_fits(budget: BatchBudget) -> tuple[Sequence[float], bool]:
-    """The scales of those inputs, or of the smallest, and whether any fit."""
-    if budget.budget.share is not None:  # A share grows with the batch.
-        return budget.probes.usual, True
-    sizes, scales = np.geomspace(2**-12, 2**12, 385), budget.probes.scales
-    points = [[size if own.factor > 1 else 1.0 for own in scales] for size in sizes]
-    too_large = bisect.bisect(points, False, key=lambda point: not budget.fits(point))
-    return points[max(too_large - 1, 0)], too_large > 0
+def _largest_that_fits(budget: BatchBudget) -> InputShapes:
+    """Those inputs, or the smallest if none fit. A share grows with the batch."""
+    if budget.budget.share is not None:
+        return budget.supposed.usual
+    factors = np.geomspace(2**-12, 2**12, 385) * budget.supposed.planned
+    too_large = bisect.bisect(factors, False, key=lambda factor: not budget.fits(factor))
+    return budget.supposed.at(factors[max(too_large - 1, 0)])
 
 
 def _check_reach(
     budget: BatchBudget,
-    largest: Sequence[float],
+    largest: InputShapes,
     reach: str,
     ask_xla: Callable[[InputShapes], bool] | None,
     over: list[InputShapes],
@@ -80,15 +76,17 @@ def _check_reach(
 ) -> None:
     if ask_xla is not None and ask_xla(shapes):
         return
-    scales = [scale.of(shapes) for scale in budget.probes.scales]
-    if not over and any(np.greater(scales, largest)):
-        over.append(shapes)
-        needed = max(budget.plan_at(scales).peak, budget.in_bytes(scales))
-        warnings.warn(
-            f"{reach} A batch with inputs of {spelled(shapes)} is larger, and needs about "
-            f"{format_size(needed)} or more. Later ones are not reported.",
-            stacklevel=1,
-        )
+    own = {key: shapes[key] for key in largest}
+    if not over and not _is_within(own, largest):
+        over.append(own)
+        need = max(budget.plan_at(own)[:2])
+        warnings.warn(f"{reach} {budget.budget.too_small_for(spelled(own), need)}", stacklevel=1)
+
+
+def _is_within(shapes: InputShapes, others: InputShapes, factor: float = 1) -> bool:
+    return all(
+        np.less_equal(own, np.multiply(others[key], factor)).all() for key, own in shapes.items()
+    )
 
 
 class _SettingsOp:
@@ -98,21 +96,14 @@ class _SettingsOp:
         self._requests = budget.open_requests
         nodes = budget.outcome.as_traced.dataflow.nodes
         read = {id(tensor) for node in nodes for tensor in node.op.inputs}
-        self._inputs = [x for x in budget.probes.captures[0].shapes.inputs if id(x) in read]
-        self._device = nodes[-1].op.device
+        self._inputs = [x for x in budget.inputs if id(x) in read]
+        self._last_op = nodes[-1].op
         self._settings = functools.lru_cache(costs.BATCH_SHAPES_KEPT)(self._settings_for)
+        self._fitting: list[tuple[InputShapes, BatchPlan]] = []
         self._substitute = self._without_python  # Held here, for as long as the op can call us.
 
     def build(self) -> dict[Request, Allowance]:
-        graph = self._budget.outcome.notes.graph
-        with (
-            graph.as_default(),
-            graph.device(None),
-            graph.device(self._device),
-            internals.without_control_dependencies(graph),
-            graph.name_scope("memsave_budget/"),
-            internals.stop_recording(),
-        ):
+        with placement.beside(self._last_op, "memsave_budget/"):
             shapes = [tf.shape(tensor) for tensor in self._inputs]
             with tf.device("CPU:0"):
                 settings = tf.numpy_function(self._run, shapes, tf.int64)
@@ -126,7 +117,7 @@ class _SettingsOp:
 
     def _without_python(self, node: Any) -> Any:
         """For an export: every batch gets the settings of the largest one that fits."""
-        chosen = self._budget.plan_at(_largest_that_fits(self._budget)[0]).allowances
+        chosen = self._budget.plan_at(_largest_that_fits(self._budget)).allowances
 
         def memsave_budget(*shapes: tf.Tensor) -> tf.Tensor:
             return tf.constant([chosen[request].setting for request in self._requests], tf.int64)
@@ -135,15 +126,24 @@ class _SettingsOp:
         return tf.function(memsave_budget, autograph=False).get_concrete_function(*specs)
 
     def _settings_for(self, *shapes: tuple[int, ...]) -> list[int | None]:
-        budget, given = self._budget, dict(zip(map(id, self._inputs), shapes))
-        scales = [scale.of(given) for scale in budget.probes.scales]
-        peak, chosen = budget.plan_at(scales)
-        if peak > budget.in_bytes(scales) and not self._over:
+        budget, given, plan = self._budget, dict(zip(map(id, self._inputs), shapes)), None
+        with leaving_alone(f"a batch with inputs of {spelled(given)}"):
+            plan = self._plan_for(given)
+        if plan is None:
+            plan = budget.plan_at(budget.supposed.at(budget.supposed.planned))
+        elif not plan.fits and not self._over:
             self._over.append(given)
-            warnings.warn(
-                f"{budget.budget} is too small for a batch with inputs of {spelled(given)}, which "
-                f"runs on the smallest plan. The smallest budget for it is {format_size(peak)}. "
-                "Raise the budget, or cut such batches. Later ones are not reported.",
-                stacklevel=1,
+            warnings.warn(budget.budget.too_small_for(spelled(given), plan.peak), stacklevel=1)
+        return [plan.allowances[request].setting for request in self._requests]
+
+    def _plan_for(self, given: InputShapes) -> BatchPlan:
+        """Planning takes some milliseconds, and padded batches may all differ a little."""
+        for shapes, plan in self._fitting:
+            is_similar = _is_within(given, shapes) and _is_within(
+                shapes, given, costs.SIMILAR_LENGTH
             )
-        return [chosen[request].setting for request in self._requests]
+            if is_similar and plan.peak <= self._budget.in_bytes(given):
+                return plan
+        if (plan := self._budget.plan_at(given)).fits:
+            self._fitting.append((given, plan))
+        return plan

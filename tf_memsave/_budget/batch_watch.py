@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_memsave._compiler.probes import InputShapes
+from tf_memsave._analysis.shapes import InputShapes
 
 ShapeCheck = Callable[[InputShapes], None]
 

@@ -1,7 +1,7 @@
 """Plans a captured graph under the user's options."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -9,29 +9,46 @@ import tensorflow as tf
 from tf_memsave._analysis.capture import Capture
 from tf_memsave._analysis.notes import GraphNotes
 from tf_memsave._compiler.options import StepOptions
+from tf_memsave._ops.histories import NOMINAL_LENGTH
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Allowance, Request
 from tf_memsave._schedule.budget import Budget, format_size
 from tf_memsave._schedule.steps.allocator import Allocation, StepAllocator
-from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Origin, Value
+from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Origin, Value, total_cost
 from tf_memsave._schedule.steps.planner import StepPlan
 from tf_memsave._tf import operations
-from tf_memsave._tf.histories import NOMINAL_LENGTH
+from tf_memsave._tiling.regions import ChunkedRegion
+from tf_memsave._tiling.tiling import Tiling
 
 
 class Chunking(NamedTuple):
-    """A region that runs on `size` positions at a time. Its largest tensor comes from `op`.
+    """A region of a `tiling` that runs on `size` positions at a time."""
 
-    `ends` says why each op at its edge is not in it.
-    """
-
-    request: Request
-    op: tf.Operation
-    shape: tuple[int, ...]
-    axis: int
+    tiling: Tiling
+    region: ChunkedRegion
     size: int
-    repeated_cost: float
-    ends: Mapping[tf.Operation, str]
+
+    @property
+    def op(self) -> tf.Operation:
+        """That of its largest tensor."""
+        return self.region.seed.op
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tiling.shapes.of(self.region.seed)
+
+    @property
+    def request(self) -> Request:
+        return self.tiling.tiles[self.region].request
+
+    @property
+    def axis(self) -> int:
+        return self.region.axis
+
+    @property
+    def repeated_cost(self) -> float:
+        sizes = self.tiling.tiles[self.region].sizes
+        return sizes.repeated_cost + sizes.margins_cost(self.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +60,8 @@ class Outcome:
       remarks: What the user should be warned of, each a sentence or two.
       is_refusable: False if the sizes are only supposed, so that real batches may yet fit.
       given: The budget as the user gave it.
-      unchunked: The outcome that the graph had before it got `chunks`.
+      unchunked: The outcome that the graph would have without its `tiling`.
+      why_no_chunks: A clause that says why they were passed over, if they were tried.
     """
 
     notes: GraphNotes
@@ -54,9 +72,25 @@ class Outcome:
     budget: int | None
     remarks: list[str]
     unchunked: "Outcome | None" = None
-    chunks: Sequence[Chunking] = ()
+    tiling: Tiling | None = None
     is_refusable: bool = True
     given: Budget | None = None
+    why_no_chunks: str | None = None
+
+    @property
+    def chunks(self) -> list[Chunking]:
+        if self.tiling is None:
+            return []
+        return [
+            Chunking(self.tiling, region, self.allowances.get(own, own.default).setting or 1)
+            for region, (*_, own) in self.tiling.tiles.items()
+            if own in self.dataflow.requests
+        ]
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of the step."""
+        return total_cost(self.as_traced.dataflow.nodes) + self.extra_cost
 
     @property
     def as_traced(self) -> "Outcome":
@@ -108,7 +142,10 @@ def allocate(
     dataflow: Dataflow,
     options: StepOptions,
     unchunked: Outcome | None = None,
+    tiling: Tiling | None = None,
 ) -> Outcome:
+    """Plans `dataflow`, or what `tiling` makes of it."""
+    traced, dataflow = dataflow, tiling.applied_to(dataflow) if tiling else dataflow
     if options.budget and options.budget.share:
         for request in dataflow.requests:
             if not request.default.is_bounded:  # There is no share of a length that nothing tells.
@@ -116,15 +153,15 @@ def allocate(
     allocator = StepAllocator(dataflow, options.strategy)
     remarks = []
     budget = None
-    if options.budget and options.budget.size and (cause := guessed_size(captured, dataflow)):
+    if options.budget and options.budget.size and (cause := guessed_size(captured, traced)):
         remarks.append(cannot_check(options.budget, f'the shape of "{cause}" depends on the data'))
     elif options.budget is not None:
         budget = options.budget.in_bytes(
             (unchunked.allocator if unchunked else allocator).plain_peak
         )
         remarks += uncounted(dataflow)
-    plan, allowances = allocator.lowest() if budget is None else allocator.within(budget)
-    remarks += _opaque_parts(notes, captured, dataflow, plan.peak)
+    plan, allowances = allocator.by_default() if budget is None else allocator.within(budget)
+    remarks += _opaque_parts(notes, captured, traced, plan.peak)
     outcome = Outcome(
         notes,
         dataflow,
@@ -134,9 +171,10 @@ def allocate(
         budget,
         remarks,
         unchunked,
+        tiling,
         given=options.budget,
     )
-    if outcome.is_refused and (cause := _cause(dataflow, captured.shapes.bounded)):
+    if outcome.is_refused and (cause := _cause(traced, captured.shapes.bounded)):
         remarks.append(
             f'{options.budget} may be exceeded: the shape of "{cause}" depends on the data, and at '
             f"its largest the step needs {format_size(plan.peak)}. It runs on the smallest plan."

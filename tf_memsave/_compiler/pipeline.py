@@ -1,11 +1,10 @@
 """What happens to a training step, from first to last.
 
-    trace -> passes -> gradient -> capture -> allocate -> rewrite -> report
+    trace -> capture -> search -> emit -> report
 
-The first three happen while the step's Python runs: `tracing` follows it through `hooks`, passes
-replace forward ops by engine loops, and the user's tape adds the backward ops. Every engine loop
-leaves stand-ins and a request (`_loops/requests.py`). `finish` does the rest once a graph is whole.
-The chunk pass comes there too: it needs the metrics, which Keras traces after the gradient.
+While the step's Python runs, `_trace` puts its loops on the engine, and the user's tape adds the
+backward ops. Every engine loop leaves stand-ins and a request (`_loops/requests.py`). `finish` does
+the rest once a graph is whole, since Keras traces the metrics after the gradient.
 """
 
 import contextlib
@@ -13,18 +12,21 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_memsave._analysis.capture import live_ops
+from tf_memsave._analysis.capture import Analysis, live_ops
 from tf_memsave._analysis.notes import GraphNotes
 from tf_memsave._analysis.tolerance import leaving_alone
 from tf_memsave._compiler.every_batch import BatchBudget
-from tf_memsave._compiler.graph_planning import GraphPlanning
+from tf_memsave._compiler.goals import Candidate
 from tf_memsave._compiler.options import StepOptions
 from tf_memsave._compiler.outcome import Outcome
+from tf_memsave._compiler.search import search
 from tf_memsave._loops.requests import StandIn
 from tf_memsave._loops.stand_ins import BackwardStandIn, ForwardStandIn
 from tf_memsave._rewrite import counts, fusions, scatters
+from tf_memsave._rewrite.chunks.edits import Rewiring
 from tf_memsave._rewrite.rewrite import rewrite, run_sweeps_in_turn
 from tf_memsave._schedule.allocation import Allowance, Request
+from tf_memsave._schedule.steps.planner import StepPlan
 from tf_memsave._tf import internals, placement
 
 
@@ -35,36 +37,48 @@ def finish(
     for_each_batch: Callable[[Sequence[BatchBudget]], dict[Request, Allowance]],
 ) -> list[Outcome]:
     """Makes the graph run within `options`. Returns each replica's outcome, for the report."""
-    outcomes: list[Outcome] = []
-    budgets: list[BatchBudget] = []
-    whole = f'the graph "{notes.graph.name}"'
+    found, whole = Candidate([]), f'the graph "{notes.graph.name}"'
     if notes.is_planned:
-        _note_forward_only(notes)
-        if notes.calls and (swap := placement.swap_for(options.swap_memory)):
-            notes.host = swap.host
-        if options.may_chunk:
-            with leaving_alone(whole):
-                scatters.sum_by_row(notes, live_ops(notes, results))
-                counts.widen(notes, live_ops(notes, results))
-        _note_unread(notes, results)
+        _prepare(notes, results, options)
         with leaving_alone(whole):
-            with _forgetting_replaced_stand_ins(notes, results):
-                outcomes, budgets = GraphPlanning(notes, results, options).outcomes()
-            _note_unread(notes, results)
-    for outcome in outcomes:
-        if outcome.plan.windows and notes.is_rewritten and not outcome.is_refused:
-            with leaving_alone(whole):  # Each edit leaves a graph that computes the same.
-                rewrite(notes.graph, outcome.plan, notes.host)
-    allowances = {r: a for outcome in outcomes for r, a in outcome.allowances.items()}
-    if budgets:
-        with leaving_alone(whole):
-            allowances |= for_each_batch(budgets)
-            for budget in budgets:
-                run_sweeps_in_turn(budget.outcome.plan)
+            found = search(Analysis(notes, results), options)
+    allowances = {r: a for outcome in found.outcomes for r, a in outcome.allowances.items()}
+    if notes.is_rewritten and not any(outcome.is_refused for outcome in found.outcomes):
+        with leaving_alone(whole):  # Each edit leaves a graph that computes the same.
+            plans = _emit(notes, results, found)
+            if found.budgets:
+                allowances |= for_each_batch(found.budgets)
+                for plan in plans:
+                    run_sweeps_in_turn(plan)
     for stand_in in notes.stand_ins:
         stand_in.build(allowances.get(stand_in.request))
     fusions.keep_strangers_apart(notes.new_ops())
-    return outcomes
+    return found.outcomes
+
+
+def _prepare(notes: GraphNotes, results: Sequence[tf.Tensor], options: StepOptions) -> None:
+    _note_forward_only(notes)
+    if notes.calls and (swap := placement.swap_for(options.swap_memory)):
+        notes.host = swap.host
+    if options.may_chunk:
+        with leaving_alone(f'the graph "{notes.graph.name}"'):
+            scatters.sum_by_row(live_ops(notes, results))
+            counts.widen(notes, live_ops(notes, results))
+    _note_unread(notes, results)
+
+
+def _emit(notes: GraphNotes, results: Sequence[tf.Tensor], found: Candidate) -> list[StepPlan]:
+    """Edits the graph. Returns the plans, with the ops that they now have."""
+    plans, replaced = [outcome.plan for outcome in found.outcomes], {}
+    if found.tiling is not None:
+        with _forgetting_replaced_stand_ins(notes, results):
+            rewiring = Rewiring(notes, found.tiling)
+        _note_unread(notes, results)
+        plans, replaced = [plan.with_ops(rewiring.ops) for plan in plans], rewiring.tensors
+    for plan in plans:
+        if plan.windows:
+            rewrite(notes.graph, plan, notes.host, replaced)
+    return plans
 
 
 @contextlib.contextmanager

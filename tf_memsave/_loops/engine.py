@@ -14,13 +14,14 @@ from tf_memsave._loops.stand_ins import ForwardStandIn, Swept
 from tf_memsave._loops.sweeps.control import Control
 from tf_memsave._loops.sweeps.forward import Loop, forward_sweep
 from tf_memsave._loops.sweeps.timeline import Order, first_slices
+from tf_memsave._ops import histories
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Request
 from tf_memsave._schedule.budget import Subject
 from tf_memsave._schedule.loops.arithmetic import NUMPY
 from tf_memsave._schedule.loops.plan import LoopPlan, Sizes
 from tf_memsave._schedule.loops.planner import LoopPlanner
-from tf_memsave._tf import histories, internals, placement
+from tf_memsave._tf import internals, placement
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.hooks import own_work
 from tf_memsave._tf.shapes import known

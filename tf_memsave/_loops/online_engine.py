@@ -24,13 +24,14 @@ from tf_memsave._loops.stand_ins import ForwardStandIn, Swept
 from tf_memsave._loops.sweeps.forward import Loop
 from tf_memsave._loops.sweeps.online import Limits, online_sweep
 from tf_memsave._loops.sweeps.timeline import Order
+from tf_memsave._ops import histories
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Allowance, Request
 from tf_memsave._schedule.budget import Budget, Subject
 from tf_memsave._schedule.loops.arithmetic import NUMPY
 from tf_memsave._schedule.loops.online import UNLIMITED
 from tf_memsave._schedule.loops.plan import LoopPlan, Sizes
-from tf_memsave._tf import histories, internals
+from tf_memsave._tf import internals
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.hooks import own_work
 from tf_memsave._tf.ordering import after_check, wait_for

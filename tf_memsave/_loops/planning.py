@@ -87,13 +87,13 @@ def request_for(
     step_cost: float,
 ) -> Request:
     """Offers the plan for `options` and, if they leave it open, plans for a range of budgets."""
-    sizes, smallest = planner.sizes, math.ceil(planner.smallest_budget())
+    device, sizes, smallest = planner.device, planner.sizes, math.ceil(planner.smallest_budget())
 
     def allowance(size: int | None) -> Allowance:
         plan = plan_for(options if size is None else options.within(size))
         # Each halving of a segment, down to one block, runs about half of it again.
         passes = 1 + math.log2(max(plan.stride / max(plan.block, 1), 1)) / 2
-        launch = costs.LAUNCHES_OF_A_SPAN * planner.device.launch_bytes + sizes.fixed
+        launch = costs.LAUNCHES_OF_A_SPAN * device.launch_seconds + device.moving(sizes.fixed)
         launch /= plan.in_flight
         cost = 2 * plan.spans * launch + passes * plan.recomputed * (launch + plan.span * step_cost)
         held, working = int(plan.held_bytes(sizes)), int(plan.working_bytes(sizes))
@@ -122,7 +122,8 @@ def cost_of_a_step(inputs: Inputs, sizes: Sizes) -> float:
     """It writes its reserve, and is taken to multiply each row of its state by each matrix."""
     rows = max((x.shape[0] or 1 for x in inputs.state if x.shape.rank), default=1)
     weights = sum(x.shape.num_elements() or 0 for x in inputs.constants if x.shape.rank == 2)
-    return sizes.reserve + sizes.working + 2 * rows * weights / _target.device().flops_per_byte
+    device = _target.device()
+    return device.moving(sizes.reserve + sizes.working) + device.multiplying(rows * weights)
 
 
 def _default_plan(planner: LoopPlanner, in_flight: int) -> LoopPlan:

@@ -8,10 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program import randomness, variables, xla_lowering
-from tf_memsave._tf import cloning, internals, operations, traits
+from tf_memsave._tf import cloning, internals, operations
 from tf_memsave._tf.gradients import Gradient, as_list, is_differentiable
-from tf_memsave._tf.traits import Trait
 
 
 @dataclasses.dataclass(frozen=True)

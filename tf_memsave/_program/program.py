@@ -7,14 +7,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_memsave._ops import histories, traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program import keras_effects, randomness, variables
 from tf_memsave._program.emitter import SEED, Emitter, Slot, bind, closed_over_by_gradients
 from tf_memsave._program.pure import PureProgram
 from tf_memsave._program.rule import Rule, Specs, Tensors, detached_graph, placeholders, specs_of
-from tf_memsave._tf import histories, internals, operations, tables, traits
+from tf_memsave._tf import internals, operations, tables
 from tf_memsave._tf.gradients import is_differentiable
 from tf_memsave._tf.hooks import own_work
-from tf_memsave._tf.traits import Trait
 
 
 class CannotReplay(ValueError):

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program.emitter import Emitter, bind
-from tf_memsave._tf import internals, operations, traits
+from tf_memsave._tf import internals, operations
 from tf_memsave._tf.gradients import Gradient, is_differentiable
 from tf_memsave._tf.ordering import wait_for
-from tf_memsave._tf.traits import Trait
 
 Tensors = Sequence[tf.Tensor]
 Specs = Sequence[tf.TensorSpec]

@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave._tf import cloning, opacity, traits
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
+from tf_memsave._tf import cloning, opacity
 from tf_memsave._tf.opacity import HALF, hidden
-from tf_memsave._tf.traits import Trait
 
 _SELU_SCALE, _SELU_SCALE_ALPHA = 1.0507009873554805, 1.7580993408473768
 _EPSILON = {tf.float16: 2**-10, tf.bfloat16: 2**-7, tf.float32: 2**-23, tf.float64: 2**-52}

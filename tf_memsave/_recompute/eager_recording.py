@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._recompute import call_order
 from tf_memsave._recompute.recording import Recording
 from tf_memsave._recompute.replay import Region, Replayable, Source
-from tf_memsave._tf import internals, traits
+from tf_memsave._tf import internals
 from tf_memsave._tf.gradients import Gradient, as_list
 from tf_memsave._tf.hooks import Hook
-from tf_memsave._tf.traits import Trait
 
 
 class EagerOp(Replayable):
@@ -33,7 +34,7 @@ class EagerOp(Replayable):
     ) -> None:
         super().__init__(region, sources, outputs)
         self._op_type, self._attrs = op_type, attrs
-        self.compares = Trait.COMPARES_IN_GRADIENT in traits.TABLE.get(op_type, Trait(0))
+        self.compares = op_type in traits.types_with(Trait.COMPARES_IN_GRADIENT)
         self._references = list(map(weakref.ref, outputs))
         self._device = internals.eager_context().device_name
         self._is_taped = internals.is_watched(outputs)

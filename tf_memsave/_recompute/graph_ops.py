@@ -5,13 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program.emitter import Emitter, Slot
 from tf_memsave._recompute import call_order, gating
 from tf_memsave._recompute.recording import Recording
 from tf_memsave._recompute.replay import OutputRef, Region, Replayable, Source
-from tf_memsave._tf import cloning, internals, operations, traits
+from tf_memsave._tf import cloning, internals, operations
 from tf_memsave._tf.gradients import Gradient, as_list, is_differentiable
-from tf_memsave._tf.traits import Trait
 
 _TAPE_ENTRY = "MemsaveRecomputed"
 

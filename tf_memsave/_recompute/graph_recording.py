@@ -8,15 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program.emitter import bind
 from tf_memsave._recompute import call_order, gating
 from tf_memsave._recompute.graph_ops import CompoundOp, CustomResults, GraphOp
 from tf_memsave._recompute.recording import Recording, tensors_in
 from tf_memsave._recompute.replay import Delay
 from tf_memsave._schedule import costs
-from tf_memsave._tf import internals, operations, traits
+from tf_memsave._tf import internals, operations
 from tf_memsave._tf.hooks import Hook
-from tf_memsave._tf.traits import Trait
 
 # Ops that take a variable and leave it as it is.
 _HARMLESS = frozenset({"ReadVariableOp", "VariableShape", "Identity", "IdentityN"})

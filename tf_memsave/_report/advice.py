@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_memsave._analysis.rules import RULES
 from tf_memsave._compiler.options import StepOptions
 from tf_memsave._compiler.outcome import Outcome
 from tf_memsave._loops.stand_ins import ForwardStandIn
+from tf_memsave._ops.table import record_of
 from tf_memsave._report import owners
 from tf_memsave._report.holdings import Holding, Holdings, Role, shape_text
 from tf_memsave._schedule import costs
@@ -76,11 +76,15 @@ class _Adviser:
         match largest.role:
             case Role.ACTIVATION:
                 what = "activations" + " and their gradients" * (not self._outcome.notes.infers)
-                return f"{what}{_example(part)}{self._why_whole(largest)}"
+                why = self._outcome.why_no_chunks
+                why = self._why_whole(largest) or (
+                    f". Chunks are not used, because {why}" if why else ""
+                )
+                return f"{what}{_example(part)}{why}"
             case Role.WEIGHT:
                 text = f"gradients and updates of weights, at any batch size{_example(part)}"
-                why = self._why_all_gradients(part)
-                return f"{text}. They are all alive at once, because {why[0]}" if why else text
+                cause = self._why_all_gradients(part)
+                return f"{text}. They are all alive at once, because {cause[0]}" if cause else text
             case Role.METRIC:
                 return f"the temporaries of {self._metric(largest)}"
             case Role.NOISE:
@@ -126,7 +130,7 @@ class _Adviser:
         for node in self._nodes:
             is_beside = any(v.tensor is holding.tensor for v in (*node.inputs, *node.outputs))
             computes = node.recomputable and node.kind in (Kind.OTHER, Kind.PRODUCT)
-            if is_beside and computes and node.op.type not in RULES:
+            if is_beside and computes and record_of(node.op).axes is None:
                 return f", and cannot be split because {node.op.type} does not run in chunks"
         return ""
 

@@ -67,11 +67,16 @@ class Chunks:
 def chunks_of(outcome: Outcome, holdings: Holdings) -> list[Chunks]:
     found = []
     for chunks in outcome.chunks:
-        op, shape, axis, size = chunks.op, chunks.shape, chunks.axis, chunks.size
+        op, shape, axis, size = (
+            chunks.op,
+            chunks.shape,
+            chunks.axis,
+            chunks.size * chunks.region.rows,
+        )
         where = holdings.owners.name(op), holdings.label(op), shape, source(op)
         ends = dict.fromkeys(
             RegionEnd(holdings.owners.name(end), holdings.label(end), source(end), reason)
-            for end, reason in chunks.ends.items()
+            for end, reason in dict(chunks.tiling.finder.ends(chunks.region)).items()
         )
         found.append(Chunks(*where, axis, -(-shape[axis] // size), size, list(ends)))
     return found

@@ -9,14 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from tf_memsave._compiler.outcome import Outcome
+from tf_memsave._ops import histories, traits
+from tf_memsave._ops.record import Trait
+from tf_memsave._ops.table import is_random
 from tf_memsave._report import owners
 from tf_memsave._report.updates import Updates
-from tf_memsave._rewrite.chunks.stand_in import ChunkStandIn
 from tf_memsave._schedule.allocation import Request
 from tf_memsave._schedule.steps.dataflow import Kind, Node, Origin, Value
 from tf_memsave._schedule.steps.memory import Buffer, Usage
-from tf_memsave._tf import histories, internals, operations, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._tf import internals, operations
+from tf_memsave._tiling.sweeps import ChunkSweep
 
 Shape: TypeAlias = tuple[int | None, ...] | None
 
@@ -66,12 +68,7 @@ class Holdings:
         traced = outcome.as_traced.dataflow
         self.owners = owners.Owners(outcome.notes, traced)
         self._nodes = {node.op: node for node in traced.nodes}
-        self._stand_ins = {stand_in.op: stand_in for stand_in in outcome.notes.stand_ins}
-        self._held = {
-            id(value.tensor): request
-            for flow in (traced, outcome.dataflow)
-            for request, value in flow.held.items()
-        }
+        self._loops = {stand_in.op for stand_in in outcome.notes.stand_ins}
         self._of_weights = _sized_as_weights(outcome)
         self.updates = Updates(traced, self._of_weights)
 
@@ -97,19 +94,15 @@ class Holdings:
         return self._of_buffers(usage, handed_over)
 
     def label(self, op: tf.Operation) -> str:
-        is_sweep = op.type == "IdentityN" and op.name.rpartition("/")[2].startswith("stand_in")
-        return "loop" if is_sweep else op.type
+        return "loop" if op in self._loops else op.type
 
     def _of_buffers(self, usage: Usage, buffers: Iterable[Buffer]) -> list[Holding]:
         return [self._of_value(b.value, usage.nodes[b.first].op) for b in buffers if b.value.size]
 
-    def _of_value(self, value: Value, op: tf.Operation) -> Holding:
-        tensor, sweep = value.tensor, self._stand_ins.get(op)
-        if (request := self._held.get(id(tensor))) is not None:
-            return self._of_loop(op, request, "checkpoints", value.size)
-        if isinstance(sweep, ChunkStandIn) and tensor.value_index < len(sweep.sweep.results):
-            tensor = sweep.sweep.results[tensor.value_index]
-            op = tensor.op
+    def _of_value(self, value: Value, maker: tf.Operation | ChunkSweep) -> Holding:
+        if value.held_for is not None:
+            return self._of_loop(maker, value.held_for, "checkpoints", value.size)
+        tensor, op = value.tensor, value.tensor.op
         role = self._role(op, tensor)
         return Holding(value.size, role, self.owners.name(op), self.label(op), op, tensor)
 
@@ -125,10 +118,12 @@ class Holdings:
         role = self._role(op, op.outputs[0] if op.outputs and is_told_by_result else None)
         return Holding(size, role, self.owners.name(op), f"{self.label(op)} working memory", op)
 
-    def _of_loop(self, op: tf.Operation, request: Request, label: str, size: int) -> Holding:
-        if not isinstance(stand_in := self._stand_ins.get(op), ChunkStandIn):
+    def _of_loop(
+        self, op: tf.Operation | ChunkSweep, request: Request, label: str, size: int
+    ) -> Holding:
+        if not isinstance(op, ChunkSweep):
             return Holding(size, Role.LOOP, self.owners.name(op), label, op, request=request)
-        region = stand_in.sweep.region
+        region = op.region
         forward = (own for own, node in self._nodes.items() if node.gradient_call is None)
         inside = [own for own in forward if own in region.splits and self.owners.layers(own)]
         ends = map(self.owners.name, [inside[0], inside[-1]] if inside else [region.seed.op])
@@ -151,7 +146,7 @@ class Holdings:
             return Role.PLAIN_LOOP
         if op.type in operations.COMPOUND:
             return Role.CALL
-        is_drawn = "Random" in op.type and op.op_def.is_stateful
+        is_drawn = is_random(op) and op.op_def.is_stateful
         is_mask = node.kind is Kind.ELEMENTWISE and not node.recomputable
         return Role.NOISE if is_drawn or is_mask else Role.ACTIVATION
 

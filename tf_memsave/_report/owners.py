@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tf_memsave import _checks
 from tf_memsave._analysis.notes import GraphNotes
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._schedule.steps.dataflow import Dataflow, Value
-from tf_memsave._tf import internals, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._tf import internals
 
 _GRADIENT_SCOPES = re.compile(r"^(gradient_tape/)+")
 _OWN_SCOPES = re.compile(r"(^|/)memsave_.*")

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_memsave._tf import cloning, internals, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
+from tf_memsave._tf import cloning, internals
 
 # The most ops that a gradient puts between `y` and the test.
 _LONGEST_PATH = 4

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_memsave._analysis.notes import GraphNotes
-from tf_memsave._tf import cloning, internals
+from tf_memsave._tf import cloning, internals, placement
 
 _PRODUCTS = ("Mul", "Prod", "Square")
 _COMPARISONS = ("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual")
@@ -72,7 +72,6 @@ def _is_narrowed_shape(op: tf.Operation) -> bool:
 
 class _Widener:
     def __init__(self, notes: GraphNotes) -> None:
-        self._notes = notes
         self._in_int64 = functools.cache(self._copy_in_int64)
         self._calls = {op: call for call in notes.calls for op in call.ops}
 
@@ -101,15 +100,7 @@ class _Widener:
         return self._beside(op, lambda: cloning.retyped(op, inputs, dtypes, dtype))
 
     def _beside(self, op: tf.Operation, make: Callable[[], tf.Operation]) -> tf.Operation:
-        graph = self._notes.graph
-        with (
-            graph.device(None),
-            graph.device(op.device),
-            internals.without_control_dependencies(graph),
-            graph.control_dependencies(op.control_inputs),
-            graph.name_scope(None),
-            internals.stop_recording(),
-        ):
+        with placement.beside(op), op.graph.control_dependencies(op.control_inputs):
             made = make()
         if op in self._calls:
             self._calls[op].ops.append(made)

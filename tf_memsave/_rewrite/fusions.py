@@ -13,9 +13,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._schedule.steps.dataflow import Kind, Node, Value
-from tf_memsave._tf import gradients, internals, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._tf import gradients, internals
 
 
 def kept_together(windows: Sequence[Sequence[Node]]) -> list[list[Node]]:
@@ -35,6 +36,19 @@ def kept_together(windows: Sequence[Sequence[Node]]) -> list[list[Node]]:
     for node, index in window_of.items():
         moved[index].append(node)
     return [window for window in moved if window]
+
+
+def gate(earlier: Sequence[tf.Operation], name: str) -> tf.Operation:
+    """An op that runs after all of `earlier`, for `ordering.behind` and `hold_back`."""
+
+    def end_of(op: tf.Operation) -> tf.Operation:
+        if not traits.has(op, Trait.FUSED_INTO_PRODUCT):
+            return op
+        with tf.device(op.device):  # Grappler fuses no op that has a control edge.
+            return tf.identity(op.outputs[0], f"{name}/done").op
+
+    with tf.control_dependencies([*map(end_of, earlier)]):
+        return tf.no_op(name)
 
 
 def input_to_gate(product: Node) -> Value:

@@ -15,15 +15,17 @@ from tf_memsave._schedule.steps.planner import StepPlan
 from tf_memsave._tf import cloning, internals, ordering, placement
 
 
-def rewrite(graph: tf.Graph, plan: StepPlan, host: str | None = None) -> None:
-    """`host` is the device that the plan's swapped tensors wait on."""
+def rewrite(
+    graph: tf.Graph, plan: StepPlan, host: str | None, replaced: Mapping[int, tf.Tensor]
+) -> None:
+    """`host` is where swapped tensors wait. `replaced` has what chunks give for traced tensors."""
     with (
         graph.as_default(),
         internals.without_control_dependencies(graph),
         graph.device(None),
         graph.name_scope(None),
     ):
-        _Rewriter(graph, plan, host).run()
+        _Rewriter(graph, plan, host, replaced).run()
 
 
 def run_sweeps_in_turn(plan: StepPlan) -> None:
@@ -34,9 +36,10 @@ def run_sweeps_in_turn(plan: StepPlan) -> None:
 
 
 class _Rewriter:
-    def __init__(self, graph: tf.Graph, plan: StepPlan, host: str | None) -> None:
-        self._graph, self._host = graph, host
-        self._plan = plan
+    def __init__(
+        self, graph: tf.Graph, plan: StepPlan, host: str | None, replaced: Mapping[int, tf.Tensor]
+    ) -> None:
+        self._graph, self._plan, self._host, self._replaced = graph, plan, host, replaced
         self._noticeable = costs.UNORDERED_SHARE * plan.peak
         self._allocated = dict(zip(plan.usage.nodes, plan.usage.allocated))
         self._overwritten = {v: v.shown_bytes for node in plan.usage.nodes for v in node.overwrites}
@@ -74,7 +77,7 @@ class _Rewriter:
             if (heads or regrouped) and finished:
                 awaited = [self._ops[node] for node in self._last_in(finished)]
                 with self._beside(window[0]):
-                    gate = ordering.gate([*awaited, *([gate] if gate else [])], "memsave/gate")
+                    gate = fusions.gate([*awaited, *([gate] if gate else [])], "memsave/gate")
                 finished = []
             for node in window:
                 entries = regrouped.get(node, [])
@@ -206,8 +209,9 @@ class _Rewriter:
             if value.tensor is not None
         ]
         if node.origin is Origin.TRACED:
-            for index, (old, new) in enumerate(zip(list(op.inputs), inputs)):
-                if old is not new:
+            # The op of a sweep has further inputs before those that the plan knows.
+            for index, new in enumerate(inputs, len(op.inputs) - len(inputs)):
+                if op.inputs[index] is not new:
                     internals.update_input(op, index, new)
         elif node.origin.is_copy:
             # A fetch starts with an op on the host, so that it can be held back.
@@ -226,7 +230,7 @@ class _Rewriter:
         return op
 
     def _tensor(self, value: Value) -> tf.Tensor:
-        return self._tensors.get(value, value.tensor)
+        return self._tensors.get(value, self._replaced.get(id(value.tensor), value.tensor))
 
     def _beside(self, node: Node) -> contextlib.AbstractContextManager[None]:
         return self._graph.device(node.op.device)

@@ -8,16 +8,14 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_memsave._analysis.notes import GraphNotes
 from tf_memsave._analysis.shapes import rough_bytes
 from tf_memsave._schedule import costs
-from tf_memsave._tf import internals
+from tf_memsave._tf import internals, placement
 
 _ADDITIONS = ("ResourceScatterAdd", "ResourceScatterSub")
 
 
-def sum_by_row(notes: GraphNotes, ops: Sequence[tf.Operation]) -> None:
-    graph = notes.graph
+def sum_by_row(ops: Sequence[tf.Operation]) -> None:
     shapes = {id(op.inputs[0]): op.outputs[0].shape for op in ops if op.type == "ReadVariableOp"}
     for op in (op for op in ops if op.type in _ADDITIONS):
         handle, indices, updates = op.inputs
@@ -29,14 +27,7 @@ def sum_by_row(notes: GraphNotes, ops: Sequence[tf.Operation]) -> None:
         is_tiny = not updates.shape.is_fully_defined() and table <= costs.LARGEST_TINY_TABLE
         if not is_tiny and rough_bytes(updates) < max(costs.SMALLEST_SCATTER_TO_SUM, 4 * table):
             continue
-        with (
-            graph.device(None),
-            graph.device(op.device),
-            internals.without_control_dependencies(graph),
-            graph.name_scope(None),
-            graph.name_scope(op.name),
-            internals.stop_recording(),
-        ):
+        with placement.beside(op, f"{op.name}/"):
             sums = tf.math.unsorted_segment_sum(updates, indices, shape[0])
             rows = tf.range(shape[0], dtype=indices.dtype)
             # An input can be swapped only for one whose shape may be the same.

@@ -1,7 +1,7 @@
 """Shares a step's budget among its loops: a multiple-choice knapsack with one limit per moment."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ class Allowance(NamedTuple):
     Attributes:
       held_bytes: From the forward sweep to the end of the backward sweep.
       working_bytes: On top of that, while the sweep that takes the gradient runs.
-      cost: The time spent on recomputing and on launching, in bytes of memory traffic.
+      cost: The time spent on recomputing and on launching, in seconds.
       setting: What the loop is told, such as a budget of its own. None leaves it as it was called.
       is_bounded: False if the loop takes more the longer it runs, and nothing says how long.
       replays: How many times the loop runs its forward pass again, on average over its steps.
@@ -123,6 +123,11 @@ def allocate(
             ]
         )
     return dict(zip(requests, partials[0].chosen)) if partials else None
+
+
+def peak_of(moments: Sequence[Moment], chosen: Mapping[Request, Allowance]) -> int:
+    levels = (m.other_bytes + sum(m.bytes_of(*pair) for pair in chosen.items()) for m in moments)
+    return max(levels, default=0)
 
 
 def _worth_keeping(partials: list[_Partial]) -> list[_Partial]:

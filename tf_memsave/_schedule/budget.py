@@ -87,6 +87,14 @@ class Budget:
             "out of memory."
         )
 
+    def too_small_for(self, inputs: str, peak: int) -> str:
+        """What to say of the first batch that does not fit, in a step whose shapes vary."""
+        return (
+            f"{self} is too small for a batch with inputs of {inputs}, which runs all the same. "
+            f"The smallest budget for it is {format_size(peak)}. Raise the budget, or cut such "
+            "batches. Later ones are not reported."
+        )
+
     def refusal(self, subject: Subject, smallest: str) -> str:
         """What to say of a loop's budget that is below `smallest`."""
         # A share shrinks with the work, so less work would not help.

@@ -56,8 +56,6 @@ FEWEST_STEPS_TO_COMPILE = 64
 XLA_RESIDENT_BYTES, PLAIN_LOOP_COPIES = 128 * 2**20, 2
 # A plain loop that makes less than this in all its steps is not worth the time to trace it again.
 SMALLEST_LOOP_BYTES = 2**18
-# Each trial of which unknown sizes a plain loop needs to be equal traces its body again.
-MOST_SHAPE_TRIALS = 64
 # Keras' own loop is as fast up to this many steps, if a row's states over all steps are this few.
 FEW_STEPS = 16
 FEW_VALUES_A_ROW = 1024
@@ -86,7 +84,9 @@ FEWEST_VALUES_FOR_A_RUNNING_SUM = 2**12
 
 # A plan must save more than the error of the prediction, or it might make the peak worse.
 WORTHWHILE_SHARE = 0.95
-# With no budget, this much more memory is spent where it buys less recomputation.
+# With no budget, 1% more time must save this many percent of the peak.
+WEIGHT_OF_TIME = 2
+# Peaks within this factor of each other count as equal.
 NEAR_LOWEST = 1.03
 # The executor's freedom to run ops in parallel may raise the peak this far.
 ORDER_SLACK = 1.02
@@ -150,15 +150,23 @@ WHOLE_UPDATE_TEMPORARIES = 2
 PLANNED_GROWTH = 16
 # ...and for a sequence, an image or a volume with sides at least this long.
 LONG_SIDES = (2048, 256, 64)
-# If those seen do not fit that plan, it is compared with their own at this many times their length.
-LIKELY_GROWTH = 2
+# A budget should hold at this many times that length, and the step be fast at this many times the
+# length seen.
+FAR_GROWTH, LIKELY_GROWTH = 4, 2
+# Where no plan holds the budget that far, those within this factor of the lowest are as good.
+NEAR_LOWEST_SHORTFALL = 1.25
+# A batch takes the allowances of an earlier one that was longer by no more than this factor.
+SIMILAR_LENGTH = 1.2
 # The allowances for this many shapes of a batch are remembered.
 BATCH_SHAPES_KEPT = 4096
+# While a step is planned, the same few shapes are asked for again and again.
+SIZED_BATCHES_KEPT = 6
 
 # --- Chunks
 
-# With no budget, a step is chunked only from this peak on, and if that brings it to this share.
-SMALLEST_PEAK_TO_CHUNK, CHUNKED_PEAK_SHARE = 32 * 2**20, 0.7
+# With no budget, a step is chunked only from this peak on, and if that brings its burden to
+# this share.
+SMALLEST_PEAK_TO_CHUNK, CHUNKED_BURDEN_SHARE = 32 * 2**20, 0.8
 # A step that fits its budget still tries chunks if fitting adds this share to its time.
 EXTRA_TIME_TO_TRY_CHUNKS = 0.1
 # A length that is unknown when the step is traced is chunked as if it were at least this.
@@ -171,26 +179,24 @@ SMALLEST_SCATTER_TO_SUM, LARGEST_TINY_TABLE = 2**22, 2**16
 MOST_GROUPS_CONVOLVED_APART = 32
 # A tensor is large if it has this share of the largest one's elements. Each share is tried.
 LARGE_SHARES = (1 / 5, 1 / 20, 1 / 80)
-# Before a budget is refused, the tensors down to this share are tried in chunks of the batch.
-BATCH_SHARE = 1 / 1000
+# The tensors down to this share are tried in chunks of the batch.
+BATCH_SHARES = (1 / 1000,)
 # Strips are tried if one row of the batch fills this many chunks, and before a budget is refused.
 CHUNKS_IN_A_LARGE_ROW = 16
 # Strips through all layers need no recomputation. Through only the largest, they have thin margins.
 STRIP_SHARES = (1 / 80, 1 / 5)
-# The product of the strides along a strip's way may be any divisor of this.
-STRIDES_IN_STRIPS = 192
+# The product of the strides and dilations along a strip's way may be any divisor of this.
+STRIDES_IN_STRIPS = 2**12 * 3**3 * 5**2 * 7
 # With no budget, strips are so wide that their margins add this share to their work.
 MARGIN_SHARE = 0.6
-# With no budget, strips are not taken where their margins cover this share of the image.
-WIDEST_MARGIN = 0.3
 # The tensors of a strip have many sizes, so an allocator's pool takes up to this much more.
 STRIP_OVERHEAD = 1.4
 # Each level of a region's checkpoints runs its recurrences once more.
 MOST_LEVELS = 4
 # In chunks a causal convolution copies its input once for each tap.
 MOST_CHUNKED_TAPS = 16
-# A slice may drop this many positions from the end of a chunked axis. They join the last chunk.
-MOST_POSITIONS_DROPPED = 8
+# A budget is offered larger chunks for as long as they save this share of the region's time.
+LEAST_TIME_SAVED = 0.01
 # The work that sweeps may repeat, as a share of the plain step's.
 MOST_CHUNKED_SHARE_REPEATED = 0.7
 # With no budget, a step that is chunked may start this many times as many kernels, however small.

@@ -7,13 +7,14 @@ _MiB = 2**20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Device:
-    """Time is counted in the bytes that the device could move meanwhile.
+    """An op takes the time of its launch, of its memory traffic, and of its multiplications.
 
     Attributes:
-      flops_per_byte: How many flops of a product take as long as moving one byte.
-      launch_bytes: The time to start an op.
+      bytes_per_second: What a pointwise op reads and writes.
+      flops_per_second: The rate of a large matrix product.
+      launch_seconds: The time to start an op.
       random_passes: Drawing random numbers takes this many times as long as writing them.
-      busy_kernel_bytes: Chunks multiply a step's launches only if their kernels take this long.
+      busy_kernel_seconds: Chunks multiply a step's launches only if their kernels take this long.
       efficient_span_bytes: A span of a loop this large repays its launch, and has large products.
       shortest_kept_span: In spans shorter than this, keeping everything is slower than recomputing.
       logits_per_chunk: What the loss holds at one time, by default.
@@ -26,10 +27,11 @@ class Device:
     """
 
     is_gpu: bool
-    flops_per_byte: float
-    launch_bytes: int
+    bytes_per_second: float
+    flops_per_second: float
+    launch_seconds: float
     random_passes: float
-    busy_kernel_bytes: int
+    busy_kernel_seconds: float
     efficient_span_bytes: int
     shortest_kept_span: int
     logits_per_chunk: int
@@ -40,15 +42,22 @@ class Device:
     auto_overhead: float
     auto_runtime_bytes: int
 
+    def moving(self, size: float) -> float:
+        return size / self.bytes_per_second
+
+    def multiplying(self, count: float) -> float:
+        return 2 * count / self.flops_per_second
+
 
 # Measured. Chunks and blocks should stay in the cache. glibc and oneDNN keep freed blocks for
 # reuse, and at the first step TensorFlow optimises the graph and makes its kernels.
 CPU = Device(
     is_gpu=False,
-    flops_per_byte=12,
-    launch_bytes=20_000,
+    bytes_per_second=10e9,
+    flops_per_second=120e9,
+    launch_seconds=2e-6,
     random_passes=24,
-    busy_kernel_bytes=0,
+    busy_kernel_seconds=0,
     efficient_span_bytes=6 * _MiB,
     shortest_kept_span=1,
     logits_per_chunk=2**21,
@@ -62,13 +71,13 @@ CPU = Device(
 
 # Estimated from an A100's data sheet, and not timed. Chunks and blocks must fill the device. The
 # margin of "auto" is for the allocator's fragments, and for cuDNN's workspaces.
-GPU_BYTES_PER_MICROSECOND = 1_500_000
 GPU = Device(
     is_gpu=True,
-    flops_per_byte=40,
-    launch_bytes=5 * GPU_BYTES_PER_MICROSECOND,
+    bytes_per_second=1.5e12,
+    flops_per_second=60e12,
+    launch_seconds=5e-6,
     random_passes=2,
-    busy_kernel_bytes=20 * GPU_BYTES_PER_MICROSECOND,
+    busy_kernel_seconds=20e-6,
     efficient_span_bytes=64 * _MiB,
     shortest_kept_span=32,
     logits_per_chunk=2**24,

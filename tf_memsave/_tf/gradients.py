@@ -17,6 +17,11 @@ def is_differentiable(dtype: tf.DType) -> bool:
     return dtype.is_floating or dtype.is_complex
 
 
+def sum_dtype(dtype: tf.DType) -> tf.DType:
+    """Half precision loses small terms of a long sum."""
+    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+
+
 def as_list(gradients: Gradient | Sequence[Gradient]) -> list[Gradient]:
     """The results of a gradient function, which may return a single one bare."""
     return list(gradients) if isinstance(gradients, (list, tuple)) else [gradients]

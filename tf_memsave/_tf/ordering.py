@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_memsave._tf import internals, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._tf import internals
 
 Nest = TypeVar("Nest")
 
@@ -37,19 +36,6 @@ def wait_for(earlier: Any, later: Nest, is_compiled: bool = False) -> Nest:
         result.set_shape(before.shape)
     results = iter(ordered)
     return tf.nest.pack_sequence_as(later, [next(results) if _is_dense(x) else x for x in leaves])
-
-
-def gate(earlier: Sequence[tf.Operation], name: str) -> tf.Operation:
-    """An op that runs after all of `earlier`, for `behind` and `hold_back`. Not for XLA."""
-
-    def end_of(op: tf.Operation) -> tf.Operation:
-        if not traits.has(op, Trait.FUSED_INTO_PRODUCT):
-            return op
-        with tf.device(op.device):  # Grappler fuses no op that has a control edge.
-            return tf.identity(op.outputs[0], f"{name}/done").op
-
-    with tf.control_dependencies([*map(end_of, earlier)]):
-        return tf.no_op(name)
 
 
 def behind(gate: tf.Operation, tensor: tf.Tensor, name: str | None = None) -> tf.Tensor:

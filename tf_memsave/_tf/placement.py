@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -72,6 +73,21 @@ def scatters_on_host() -> bool:
 def on(device: str | None) -> contextlib.AbstractContextManager[Any]:
     """`tf.device`, but None changes nothing."""
     return tf.device(device) if device else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def beside(op: tf.Operation, scope: str | None = None) -> Iterator[None]:
+    """New ops go on the device of `op`, wait for nothing else, and are seen by no tape."""
+    graph = op.graph
+    with (
+        graph.as_default(),
+        graph.device(None),
+        graph.device(op.device),
+        internals.without_control_dependencies(graph),
+        graph.name_scope(scope),
+        internals.stop_recording(),
+    ):
+        yield
 
 
 def copied_here(tensor: tf.Tensor) -> tf.Tensor:

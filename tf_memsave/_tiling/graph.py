@@ -1,19 +1,21 @@
 """A traced step as the pass sees it: who reads what, and what must wait for what."""
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_memsave._analysis import extents
-from tf_memsave._analysis.axes import Cut, Split, reshaped, restacked
-from tf_memsave._analysis.extents import Extent
 from tf_memsave._analysis.inference import Inference
 from tf_memsave._analysis.variable_uses import VariableUses
+from tf_memsave._ops import extents, traits
+from tf_memsave._ops.axes import Cut, NoRule, Split, reshaped, restacked
+from tf_memsave._ops.extents import Extent
+from tf_memsave._ops.record import Trait
 from tf_memsave._schedule.steps.dataflow import Node
-from tf_memsave._tf import internals, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._tf import internals
+from tf_memsave._tiling.carriers.carrier import Carrier
 
 
 class StepGraph:
@@ -21,6 +23,7 @@ class StepGraph:
 
     Attributes:
       nodes: The other ops, in an order in which they can run.
+      axes: Those of them that can be split in some way.
       forwarders: The `IdentityN`s that custom gradients leave behind.
       hidden: The ops that serve only a chain for which its last op stands.
       measures: The ops that read only a shape, and that extents can stand in for.
@@ -28,11 +31,24 @@ class StepGraph:
     """
 
     def __init__(
-        self, nodes: Sequence[Node], known: Inference, results: Sequence[tf.Tensor]
+        self,
+        nodes: Sequence[Node],
+        known: Inference,
+        results: Sequence[tf.Tensor],
+        carriers: Iterable[Carrier] = (),
     ) -> None:
-        self.known = known
-        self.forwarders = {node.op: None for node in nodes if known.forwards(node.op)}
-        self.hidden = _inside_chains([node.op for node in nodes], known, results)
+        self.known, ops = known, [node.op for node in nodes]
+        self.axes = {op: axes for op in ops if (axes := known.axes_of(op)) is not None}
+        self.carriers: dict[tf.Operation, Carrier] = {}
+        reads = {op: op.inputs for op in ops}
+        for carrier in carriers:
+            own = {op: carrier.reads.get(op, op.inputs) for op in carrier.ops}
+            with contextlib.suppress(NoRule):
+                self.axes |= {op: known.related(op, carrier.rule(op, known), own[op]) for op in own}
+                self.carriers |= dict.fromkeys(own, carrier)
+                reads |= own
+        self.forwarders = dict.fromkeys(filter(known.forwards, ops))
+        self.hidden = _inside_chains(reads, results)
         skipped = {*self.forwarders, *self.hidden}
         self.nodes = {node.op: node for node in nodes if node.op not in skipped}
         self.measures = {
@@ -42,15 +58,16 @@ class StepGraph:
             and all(known.known_value(output) is not None for output in op.outputs)
         }
         kept = {self.source(tensor).op for tensor in results}
-        self.patterns = [op for op in self.nodes if op not in kept and _is_pattern(op, known)]
+        self.patterns = [op for op in self.nodes if op not in kept and self._is_pattern(op)]
         self.measures |= {op: list(known.dims(op.outputs[0])) for op in self.patterns}
-        self.inputs = {op: [*map(self.source, known.inputs(op))] for op in self.nodes}
+        self.inputs = {op: [*map(self.source, reads[op])] for op in self.nodes}
         self.readers: dict[int, list[tuple[tf.Operation, int]]] = collections.defaultdict(list)
         for op, inputs in self.inputs.items():
             for index, tensor in enumerate(() if op in self.measures else inputs):
                 self.readers[id(tensor)].append((op, index))
-        self._earlier = _order_of_state([node.op for node in nodes])
+        self._earlier = _order_of_state(ops)
         self._described = {node.op: node for node in nodes}
+        self._extents: dict[tf.Operation, list[Extent]] = {}
         self._unsplit = {other for op in self._described for other in self.control_inputs(op)}
         self._unsplit.update(self.hidden, self.patterns)
         # The step's caller holds these very tensors, so no others can take their place.
@@ -77,104 +94,62 @@ class StepGraph:
         return [*self.control_inputs(op), *self._earlier.get(op, ())]
 
     def extents_of(self, op: tf.Operation) -> list[Extent]:
-        """All that splitting `op` relies on."""
-        known, axes = self.known, self.known.axes[op]
-        data = [*(known.inputs(op)[i] for i in axes.inputs), *(op.outputs[i] for i in axes.outputs)]
-        found = [extent for tensor in data for extent in known.dims(tensor)]
-        for tensor in known.inputs(op):
-            compares = tensor.op.type == "BroadcastGradientArgs"
-            for value in map(known.known_value, tensor.op.inputs if compares else [tensor]):
-                found += [] if value is None else value.flat
-        return extents.with_assumed(found)
+        """All that splitting `op` relies on, as it is and as it is assumed to be."""
+        if op not in self._extents:
+            known, axes, inputs = self.known, self.axes[op], self.inputs[op]
+            data = [*(inputs[i] for i in axes.inputs), *(op.outputs[i] for i in axes.outputs)]
+            found = [extent for tensor in data for extent in known.dims(tensor)]
+            for tensor in inputs:
+                compares = tensor.op.type == "BroadcastGradientArgs"
+                for value in map(known.known_value, tensor.op.inputs if compares else [tensor]):
+                    found += [] if value is None else value.flat
+            unknown = [extent for extent in dict.fromkeys(found) if extent.unknowns]
+            self._extents[op] = [*unknown, *(extent.assumed for extent in unknown)]
+        return self._extents[op]
 
     def can_split(self, ops: Sequence[tf.Operation]) -> bool:
-        return all(op in self.known.axes and op not in self._unsplit for op in ops)
+        return all(op in self.axes and op not in self._unsplit for op in ops)
 
-    def split_by_input(
-        self, op: tf.Operation, index: int, cut: Cut, length: Extent
-    ) -> Split | None:
-        axes = self.known.axes.get(op)
-        if axes is None or index not in axes.inputs or op in self._unsplit:
+    def split(self, op: tf.Operation, index: int, is_output: bool, cut: Cut) -> Split | None:
+        """The split in which the input or output of this `index` has `cut`."""
+        axes = self.axes.get(op)
+        if axes is None or op in self._unsplit:
             return None
-        if axes.blocks:
-            after = restacked(cut, *axes.blocks)
+        if index not in (axes.outputs if is_output else axes.inputs):
+            return None
+        step = -1 if is_output else 1
+        if axes.blocks and not cut.axis:
+            other = restacked(cut, *axes.blocks[::step])
         elif axes.reshapes:
-            after = reshaped(
-                cut, length, *map(self.known.assumed_dims, (op.inputs[0], op.outputs[0]))
-            )
+            dims = [*map(self.known.assumed_dims, (op.inputs[0], op.outputs[0]))]
+            other = reshaped(cut, *dims[::step])
         else:
-            return self._with_kept(op, axes.split(axes.inputs[index], cut), length)
-        return None if after is None else Split(None, {0: cut}, {0: after})
+            return axes.split(index, is_output, cut)
+        return other and Split(None, *({0: own} for own in (cut, other)[::step]))  # type: ignore[arg-type]
 
-    def split_by_output(self, tensor: tf.Tensor, cut: Cut, length: Extent) -> Split | None:
-        op, axes = tensor.op, self.known.axes.get(tensor.op)
-        if axes is None or tensor.value_index not in axes.outputs or op in self._unsplit:
-            return None
-        if axes.blocks:
-            before = restacked(cut, *axes.blocks[::-1])
-        elif axes.reshapes:
-            before = reshaped(cut, length, *map(self.known.assumed_dims, (tensor, op.inputs[0])))
-        else:
-            return self._with_kept(op, axes.split(axes.outputs[tensor.value_index], cut), length)
-        return None if before is None else Split(None, {0: before}, {0: cut})
+    def cuts(self, op: tf.Operation, split: Split) -> list[tuple[tf.Tensor, Cut]]:
+        """The inputs and outputs of `op` that come in chunks."""
+        sides = (self.inputs[op], split.inputs), (op.outputs, split.outputs)
+        return [(tensors[i], cut) for tensors, cuts in sides for i, cut in cuts.items()]
 
-    def split_by_window(
-        self, op: tf.Operation, index: int | None, cut: Cut, length: Extent
-    ) -> Split | None:
-        """The split in which an input, or with no `index` the output, has `cut`."""
-        axes = self.known.axes.get(op)
-        if axes is None or op in self._unsplit or (window := axes.windows.get(cut.axis)) is None:
-            return None
-        rows = window.output if index is None else window.inputs.get(index)
-        if rows is None or (split := window.split(cut, rows)) is None:
-            return None
-        sides = (op.inputs, split.inputs), (op.outputs, split.outputs)
-        fits = (
-            self.known.assumed_dims(tensors[i])[cut.axis] == length * own.inner
-            for tensors, cuts in sides
-            for i, own in cuts.items()
+    def _is_pattern(self, op: tf.Operation) -> bool:
+        """A recurrent layer makes its dropout mask in the shape of its first step's input."""
+        if op.type != "StridedSlice" or op not in self.axes or not op.get_attr("shrink_axis_mask"):
+            return False
+        return self.known.exact_dims(op.outputs[0]) is not None and all(
+            traits.has(reader, Trait.SHAPE) or reader.type in ("OnesLike", "ZerosLike")
+            for reader in op.outputs[0].consumers()
         )
-        return split if all(fits) else None
-
-    def _with_kept(self, op: tf.Operation, split: Split | None, length: Extent) -> Split | None:
-        """Notes which side of a slice, or of its gradient, has fewer than `length` positions."""
-        if split is None or split.label not in self.known.axes[op].shortened:
-            return split
-        if not (split.inputs and split.outputs):
-            return None
-        [(index, before)], [after] = split.inputs.items(), split.outputs.values()
-        pairs = (op.inputs[index], before), (op.outputs[0], after)
-        own = [self.known.assumed_dims(tensor)[cut.axis] for tensor, cut in pairs]
-        is_slice = op.type == "StridedSlice"
-        whole, part = own if is_slice else own[::-1]
-        if whole != length or part == length:
-            return None
-        skipped = self.known.axes[op].shortened[split.label]
-        before, after = (
-            cut._replace(kept=part, skipped=skipped) if is_short else Cut(*cut[:3])
-            for cut, is_short in ((before, not is_slice), (after, is_slice))
-        )
-        return Split(split.label, {index: before}, {0: after})
-
-
-def _is_pattern(op: tf.Operation, known: Inference) -> bool:
-    """A recurrent layer makes its dropout mask in the shape of its first step's input."""
-    if op.type != "StridedSlice" or op not in known.axes or not op.get_attr("shrink_axis_mask"):
-        return False
-    return known.exact_dims(op.outputs[0]) is not None and all(
-        traits.has(reader, Trait.SHAPE) or reader.type in ("OnesLike", "ZerosLike")
-        for reader in op.outputs[0].consumers()
-    )
 
 
 def _inside_chains(
-    ops: Sequence[tf.Operation], known: Inference, results: Sequence[tf.Tensor]
+    reads: Mapping[tf.Operation, Sequence[tf.Tensor]], results: Sequence[tf.Tensor]
 ) -> list[tf.Operation]:
     needed = {tensor.op for tensor in results}
     hidden = []
-    for op in reversed(ops):
+    for op in reversed(list(reads)):
         if op in needed or internals.must_run(op):
-            needed.update([*(tensor.op for tensor in known.inputs(op)), *op.control_inputs])
+            needed.update([*(tensor.op for tensor in reads[op]), *op.control_inputs])
         else:
             hidden.append(op)
     return hidden

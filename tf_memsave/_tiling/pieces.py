@@ -10,10 +10,8 @@ import math
 
 import tensorflow as tf
 
-from tf_memsave._analysis.axes import Axes, Chunk, Pieces
-from tf_memsave._analysis.inference import Inference
-from tf_memsave._analysis.rules import RULES
-from tf_memsave._analysis.rules.arithmetic import untransposed
+from tf_memsave._ops.axes import Axes, Chunk, Pieces
+from tf_memsave._ops.products import untransposed
 from tf_memsave._schedule import costs
 from tf_memsave._tf import cloning, internals
 from tf_memsave._tf.aliases import Tensors
@@ -26,8 +24,7 @@ def are_due(op: tf.Operation, has_budget: bool) -> bool:
     return is_widened or (has_budget and not internals.uses_onednn())
 
 
-def rule(op: tf.Operation, known: Inference) -> Axes:
-    axes = RULES[op.type](op, known)
+def in_pieces(op: tf.Operation, axes: Axes) -> Axes:
     sizes = [(x.shape.num_elements() or 0) * x.dtype.size for x in op.inputs]
     found = [
         Pieces(operand, axis, list(axes.outputs[0]).index(label), min(count, length), size)

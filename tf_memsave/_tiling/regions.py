@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from tf_memsave import _target
-from tf_memsave._analysis.axes import Cut, Split
-from tf_memsave._analysis.extents import Extent
 from tf_memsave._analysis.shapes import Shapes
+from tf_memsave._ops import extents
+from tf_memsave._ops.axes import Cut, Dims, Split
+from tf_memsave._ops.extents import Extent
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.steps.dataflow import Kind, Node
 from tf_memsave._tiling.graph import StepGraph
@@ -29,12 +30,11 @@ class Along(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class ChunkedRegion:
-    """Ops that can all run on the same chunks of `seed`'s axis, which is `length` long.
+    """Ops that can all run on the same chunks of `seed`'s axis, which has `length` positions.
 
     Attributes:
       rows: How many entries of that axis a position has. Strips must suit every stride.
       bridges: Its ops that touch no large tensor, but lie between those that do.
-      ends: The ops of the forward pass that keep one of its large tensors whole, each with why.
     """
 
     seed: tf.Tensor
@@ -43,14 +43,21 @@ class ChunkedRegion:
     rows: int = 1
     splits: dict[tf.Operation, Split] = dataclasses.field(default_factory=dict)
     bridges: set[tf.Operation] = dataclasses.field(default_factory=set)
-    ends: dict[tf.Operation, str] = dataclasses.field(default_factory=dict)
 
     @property
     def has_strips(self) -> bool:
+        return any(own.window and not own.window.only_moves for own in self.splits.values())
+
+    @property
+    def has_windows(self) -> bool:
         return any(split.window for split in self.splits.values())
 
+    def excess(self, dims: Dims, cut: Cut) -> Extent:
+        """The rows that a tensor has beyond those of all positions."""
+        return (cut.rows(dims) - self.length * cut.inner).assumed
+
     def positions(self, shapes: Shapes) -> int:
-        return shapes.of(self.seed)[self.axis] // self.rows
+        return shapes.length(self.length)
 
     def cut_of(self, tensor: tf.Tensor) -> Cut | None:
         split = self.splits.get(tensor.op)
@@ -69,7 +76,7 @@ class ChunkedRegion:
             moved += sum(shapes.size(x) for index, x in inputs if index not in split.inputs)
             moved += 0 if split.outputs else 2 * shapes.size(op.outputs[0])
         bearable = costs.CHUNK_OVERHEAD_SHARE * sum(node.cost for node in nodes)
-        return min(moved / max(bearable, 1), 1 / costs.FEWEST_LARGE_CHUNKS)
+        return min(_target.device().moving(moved) / (bearable or 1), 1 / costs.FEWEST_LARGE_CHUNKS)
 
 
 class RegionFinder:
@@ -85,21 +92,25 @@ class RegionFinder:
         along: Along,
         has_seen_batch: bool,
     ) -> None:
-        self._graph, self._shapes, self._large = graph, shapes, large
+        self.graph, self._shapes, self._large = graph, shapes, large
         self._has_budget, self._along = has_budget, along
         self._has_seen_batch = has_seen_batch
         self._chunk_bytes = _target.device().chunk_tensor_bytes
         self._taken: set[tf.Operation] = set()
+        self._spare = 1  # Into how many parts a position of the growing region can be divided.
 
     def is_large(self, tensor: tf.Tensor) -> bool:
         return self._elements(tensor) >= self._large
+
+    def count_large(self, seeds: list[tf.Tensor]) -> int:
+        return sum(map(self.is_large, seeds))
 
     def regions(self, seeds: list[tf.Tensor]) -> list[ChunkedRegion]:
         """`seeds` are sorted, the largest first."""
         found: list[ChunkedRegion] = []
         tried: set[tf.Operation] = set()
         for seed in itertools.takewhile(self.is_large, seeds):
-            if seed.op in tried or seed.op not in self._graph.nodes:
+            if seed.op in tried or seed.op not in self.graph.nodes:
                 continue
             options = self._options(seed)
             scores = {region: self._score(region) for region in options}
@@ -113,29 +124,20 @@ class RegionFinder:
                 self._taken.update(best.splits)
         for region in found:
             self._bridge(region)
-            region.ends = dict(self._ends(region))
+            self._fit_length(region)
         return found
 
     def _options(self, seed: tf.Tensor) -> list[ChunkedRegion]:
-        dims = self._graph.known.assumed_dims(seed)[: 1 if self._along is Along.BATCH else None]
+        dims = self.graph.known.assumed_dims(seed)[: 1 if self._along is Along.BATCH else None]
         axes = [axis for axis, n in enumerate(dims) if 1 < (n.static or 2) <= tf.int32.max]
         if self._along is not Along.SIDES:
-            return [self._grown(seed, axis, dims[axis]) for axis in axes]
-        sides = [(axis, n) for axis in axes if axis and (n := dims[axis].static)]
-        return [own for side in sides if (own := self._in_strips(seed, *side)).has_strips]
+            return [self._grown(seed, axis, 1) for axis in axes]
+        sides = (self._grown(seed, axis, costs.STRIDES_IN_STRIPS) for axis in axes if axis)
+        return [region for region in sides if region.has_strips]
 
-    def _in_strips(self, seed: tf.Tensor, axis: int, side: int) -> ChunkedRegion:
-        """With positions of as few rows as the strides in the region allow."""
-        most = min(costs.STRIDES_IN_STRIPS, max(side // 2, 1))
-        rows = max(n for n in range(1, most + 1) if side % n == costs.STRIDES_IN_STRIPS % n == 0)
-        coarse = self._grown(seed, axis, Extent(side // rows), rows)
-        spare = math.gcd(rows, *(split.steps for split in coarse.splits.values()))
-        if spare == 1 or not coarse.has_strips:
-            return coarse
-        return self._grown(seed, axis, Extent(side // rows * spare), rows // spare)
-
-    def _ends(self, region: ChunkedRegion) -> Iterator[tuple[tf.Operation, str]]:
-        graph = self._graph
+    def ends(self, region: ChunkedRegion) -> Iterator[tuple[tf.Operation, str]]:
+        """The ops of the forward pass that keep one of its large tensors whole, each with why."""
+        graph = self.graph
         for op, split in region.splits.items():
             read = filter(self.is_large, map(graph.inputs[op].__getitem__, split.inputs))
             made = filter(self.is_large, map(op.outputs.__getitem__, split.outputs))
@@ -154,9 +156,9 @@ class RegionFinder:
                     yield other, self._why_outside(other)
 
     def _why_outside(self, op: tf.Operation) -> str:
-        if op not in self._graph.known.axes:
+        if op not in self.graph.axes:
             return "it has no rule for chunks, at these shapes"
-        if not self._graph.can_split([op]):
+        if not self.graph.can_split([op]):
             return "the step returns its result, or waits for it"
         if op in self._taken:
             return "it runs in other chunks"
@@ -165,68 +167,91 @@ class RegionFinder:
     def _elements(self, tensor: tf.Tensor) -> int:
         return math.prod(self._shapes.of(tensor))
 
-    def _grown(self, seed: tf.Tensor, axis: int, length: Extent, rows: int = 1) -> ChunkedRegion:
-        """Where two large tensors would split an op in different ways, the larger decides."""
-        graph, region = self._graph, ChunkedRegion(seed, axis, length, rows)
+    def _grown(self, seed: tf.Tensor, axis: int, rows: int) -> ChunkedRegion:
+        """Where two large tensors would split an op in different ways, the larger decides.
+
+        A position starts with `rows`, and ends with as few as the region's strides allow.
+        """
+        graph, region = self.graph, ChunkedRegion(seed, axis, Extent(), rows)
         ties, first = itertools.count(), Cut(axis, inner=Extent(rows))
         pending, seen = [(0, next(ties), seed, first)], {(id(seed), first)}
+        self._spare = rows
         while pending:
             *_, tensor, cut = heapq.heappop(pending)
             for op in self._neighbours(region, tensor, cut, with_producer=True):
-                split = region.splits[op]
-                sides = (graph.inputs[op], split.inputs), (op.outputs, split.outputs)
-                for other, own in ((side[i], c) for side, cuts in sides for i, c in cuts.items()):
+                for other, own in graph.cuts(op, region.splits[op]):
                     if (id(other), own) not in seen and self.is_large(other):
                         seen.add((id(other), own))
                         heapq.heappush(pending, (-self._elements(other), next(ties), other, own))
+        if self._spare > 1:
+            region.splits = {op: own.divided(self._spare) for op, own in region.splits.items()}
+        region.rows, self._spare = rows // self._spare, 1
+        self._fit_length(region)
         return region
+
+    def _fit_length(self, region: ChunkedRegion) -> None:
+        """As many positions as every tensor has rows for."""
+        graph, dims = self.graph, self.graph.known.dims
+        cuts = [(region.seed, Cut(region.axis, inner=Extent(region.rows)))]
+        for op, split in region.splits.items():
+            cuts += graph.cuts(op, split) if split.window else ()
+        pairs = dict.fromkeys((cut.rows(dims(tensor)), cut.inner) for tensor, cut in cuts)
+        region.length = extents.shortest(*(rows // inner for rows, inner in pairs))
 
     def _neighbours(
         self, region: ChunkedRegion, tensor: tf.Tensor, cut: Cut, with_producer: bool
     ) -> Iterator[tf.Operation]:
         """Adds the ops at `tensor` that can take it in chunks, and yields them."""
-        graph = self._graph
-        ends = [*([(tensor.op, None)] if with_producer else []), *graph.readers[id(tensor)]]
-        for op, index in ends:
+        graph = self.graph
+        ends = [(tensor.op, tensor.value_index, True)] if with_producer else []
+        for op, index, is_output in [*ends, *((*own, False) for own in graph.readers[id(tensor)])]:
             if op in region.splits or op in self._taken or not _beside(op, region.seed.op):
                 continue
-            in_strips = self._along is Along.SIDES
-            split = graph.split_by_window(op, index, cut, region.length) if in_strips else None
-            if split is None and index is None:
-                split = graph.split_by_output(tensor, cut, region.length)
-            elif split is None and index is not None:
-                split = graph.split_by_input(op, index, cut, region.length)
-            partners = graph.known.axes[op].partners if split is not None else ()
-            if split is None or (partners and not (with_producer and graph.can_split(partners))):
+            split = graph.split(op, index, is_output, cut)
+            if split is None or not self._suits(region, op, split):
                 continue
-            if in_strips and (partners or split.shortened or graph.known.axes[op].direction):
+            partners = graph.axes[op].partners
+            if partners and not (with_producer and graph.can_split(partners)):
                 continue
-            # The chunks at the ends of such a slice have lengths that a kernel does not allow.
-            axes, splits = graph.known.axes, region.splits
-            if split.shortened and any(axes[other].direction for other in splits):
-                continue
-            if axes[op].direction and any(own.shortened for own in splits.values()):
-                continue
+            self._spare = math.gcd(self._spare, split.steps)
             for member in partners or [op]:
-                own = graph.known.axes[member].split([split.label], Cut(0)) if partners else split
-                assert own is not None
-                region.splits[member] = own
+                region.splits[member] = graph.axes[member].along(split.label) if partners else split
                 yield member
+
+    def _suits(self, region: ChunkedRegion, op: tf.Operation, split: Split) -> bool:
+        graph, in_strips = self.graph, self._along is Along.SIDES
+        # A kernel that carries a state takes exactly the positions of a chunk.
+        if graph.axes[op].direction:
+            cuts = (*split.inputs.values(), *split.outputs.values())
+            return not (in_strips or region.has_windows) and all(c == Cut(c.axis) for c in cuts)
+        if in_strips:
+            rows = region.rows // math.gcd(self._spare, split.steps)
+            if 2 * rows > self._shapes.of(region.seed)[region.axis]:
+                return False
+        if split.window is None:
+            return True
+        if not in_strips and not (split.window.only_moves and self._along is Along.ANY):
+            return False
+        # The first sweep needs the number of positions, so no later tensor may tell it.
+        own = (cut.rows(graph.known.dims(x)) for x, cut in graph.cuts(op, split))
+        sources = extents.sources_of([graph.known.assumed_dims(region.seed)[region.axis]])
+        is_known = {*map(id, extents.sources_of(own))}.issubset(map(id, sources))
+        return is_known and graph.carriers.keys().isdisjoint(region.splits)
 
     def _add_bias_gradients(self, region: ChunkedRegion) -> None:
         """oneDNN sums one in float32 only beside its product. Left behind, it would lose digits."""
-        graph = self._graph
+        graph = self.graph
         for op, split in list(region.splits.items()):
             for index, cut in split.inputs.items():
                 for reader, _ in graph.readers[id(graph.inputs[op][index])]:
                     is_free = reader not in region.splits and reader not in self._taken
                     is_bias = is_free and reader.type == "BiasAddGrad" and _beside(reader, op)
-                    if is_bias and (own := graph.split_by_input(reader, 0, cut, region.length)):
+                    if is_bias and (own := graph.split(reader, 0, False, cut)):
                         region.splits[reader] = own
 
     def _score(self, region: ChunkedRegion) -> tuple[float, float]:
         """Its memory, and then the bytes that the chunks move again and again. Low is good."""
-        graph, size = self._graph, self._shapes.size
+        graph, size = self.graph, self._shapes.size
         hidden: dict[int, int] = {}
         whole: dict[int, int] = {}
         repeated = 0
@@ -264,7 +289,7 @@ class RegionFinder:
         """A batch of a guessed size may turn out a few long rows, each square in their length."""
         if not self._has_budget or self._has_seen_batch or region.axis or region.length.static:
             return False
-        lengths = [n for n in self._graph.known.assumed_dims(region.seed)[1:] if not n.static]
+        lengths = [n for n in self.graph.known.assumed_dims(region.seed)[1:] if not n.static]
         return len(set(lengths)) < len(lengths) and self._along is not Along.BATCH
 
     def _bridge(self, region: ChunkedRegion) -> None:
@@ -276,7 +301,7 @@ class RegionFinder:
             for index, cut in region.splits[op].outputs.items():
                 pending += self._neighbours(region, op.outputs[index], cut, with_producer=False)
         region.bridges = region.splits.keys() - core
-        trim(self._graph, region, lambda a, b: True)
+        trim(self.graph, region, lambda a, b: True)
         self._taken.update(region.bridges)
 
 

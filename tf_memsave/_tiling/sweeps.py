@@ -8,15 +8,13 @@ computes again the large tensors that it needs, and reads the small ones whole.
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_memsave._analysis import extents
+from tf_memsave._ops.extents import Extent, sources_of
+from tf_memsave._ops.products import untransposed
 from tf_memsave._schedule.steps.dataflow import Kind
-from tf_memsave._tf.aliases import Index
-from tf_memsave._tf.shapes import maximum
 from tf_memsave._tiling.graph import StepGraph
 from tf_memsave._tiling.regions import ChunkedRegion, trim
 
@@ -41,16 +39,27 @@ class ChunkSweep:
 
     def replayed(self, graph: StepGraph) -> list[tf.Operation]:
         """The recurrences that it runs again, from the states that an earlier sweep stored."""
-        forward = (op for op in self.ops if graph.known.axes[op].direction > 0)
+        forward = (op for op in self.ops if graph.axes[op].direction > 0)
         return [op for op in forward if op not in self.first_runs]
 
-    def dropped_ends(self, lengths: extents.Lengths) -> tuple[Index | None, int]:
-        """The most positions that a slice drops from the end, if any does, and from the start."""
-        cuts = dict.fromkeys(filter(None, (self.region.splits[op].shortened for op in self.ops)))
-        length = lengths.assumed(self.region.length)
-        tails = [length - lengths.assumed(cut.kept) - cut.skipped for cut in cuts if cut.kept]
-        tail = functools.reduce(maximum, tails) if tails else None
-        return tail, max((cut.skipped for cut in cuts), default=0)
+    def arguments(self, graph: StepGraph) -> list[tf.Tensor]:
+        """What it reads from outside. For a weight's transpose in a product, the weight."""
+        found: dict[int, tuple[tf.Tensor, bool]] = {}
+        for op in self.ops:
+            blanks = graph.carriers[op].blanks(op) if op in graph.carriers else 0
+            for index, x in list(enumerate(graph.inputs[op]))[blanks:]:
+                if (op, index) not in self.inner:
+                    is_operand = op.type == "MatMul" and index not in self.region.splits[op].inputs
+                    found[id(x)] = x, is_operand and found.get(id(x), (x, True))[1]
+        is_weight = {
+            key: untransposed(x).op.type == "ReadVariableOp" for key, (x, _) in found.items()
+        }
+        return [untransposed(x) if is_weight[id(x)] and turns else x for x, turns in found.values()]
+
+    def extents(self, graph: StepGraph) -> list[Extent]:
+        """All that it relies on."""
+        needed = (extent for op in self.ops for extent in graph.extents_of(op))
+        return list(dict.fromkeys([*needed, self.region.length, self.region.length.assumed]))
 
     def needed_by(self, ops: Sequence[tf.Operation], graph: StepGraph) -> list[tf.Operation]:
         """Those of its ops that it must run to get to the end of `ops`, in order."""
@@ -118,7 +127,7 @@ class SweepSorter:
         return ordered
 
     def _direction(self, op: tf.Operation) -> int:
-        return self._graph.known.axes[op].direction
+        return self._graph.axes[op].direction
 
     def _hands_on(self, tensor: tf.Tensor, reader: tf.Operation, index: int) -> bool:
         region = self._region_of.get(reader)
@@ -128,7 +137,7 @@ class SweepSorter:
         """What must have ended before `op` starts, besides the ops that it reads."""
         yield from self._graph.waits_for(op)
         if op in self._region_of:
-            sources = extents.sources_of(self._graph.extents_of(op))
+            sources = sources_of([*self._graph.extents_of(op), self._region_of[op].length])
             yield from (self._graph.source(tensor).op for tensor in sources)
 
     def _levels(self) -> dict[tf.Operation, int]:
@@ -148,7 +157,7 @@ class SweepSorter:
                 ]
             )
             if wait and (direction := self._direction(op)):
-                forward = graph.known.axes[op].forward
+                forward = graph.axes[op].forward
                 level[op] = max(level[op], level[forward] + 1 if forward else 0)
                 # Odd levels go from the first chunk to the last, and even ones back.
                 level[op] += level[op] % 2 != (direction > 0)
@@ -196,7 +205,7 @@ class SweepSorter:
             cones[op] = 1 << bit
             for index, tensor in enumerate(self._graph.inputs[op]):
                 cones[op] |= cones[tensor.op] if (op, index) in self._followed else 0
-            cones[op] |= cones.get(self._graph.known.axes[op].forward, 0)
+            cones[op] |= cones.get(self._graph.axes[op].forward, 0)
         return cones
 
     def _needs(self) -> dict[tf.Operation, frozenset[int]]:
@@ -218,7 +227,7 @@ class SweepSorter:
             if (op := pending.pop()) in ops:
                 continue
             ops.add(op)
-            if (forward := self._graph.known.axes[op].forward) is not None:
+            if (forward := self._graph.axes[op].forward) is not None:
                 pending.append(forward)
             for index, tensor in enumerate(self._graph.inputs[op]):
                 is_at_hand = made_at.get(id(tensor), sweep.level) < sweep.level

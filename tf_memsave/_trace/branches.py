@@ -11,14 +11,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave._analysis.shapes import holds_numbers, rough_bytes
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program import variables
 from tf_memsave._program.emitter import Emitter, Slot, bind, closed_over_by_gradients
 from tf_memsave._schedule import costs
-from tf_memsave._tf import internals, operations, traits
+from tf_memsave._tf import internals, operations
 from tf_memsave._tf.aliases import Gradients, Tensors
 from tf_memsave._tf.gradients import is_differentiable, with_gradient
 from tf_memsave._tf.hooks import own_work
-from tf_memsave._tf.traits import Trait
 
 
 class ReplayedCond:

@@ -10,10 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave import _target
+from tf_memsave._ops import histories, traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._schedule import costs
-from tf_memsave._tf import cloning, histories, internals, placement, traits
+from tf_memsave._tf import cloning, internals, placement
 from tf_memsave._tf.hooks import own_work
-from tf_memsave._tf.traits import Trait
 
 _WRITES: dict[str, Callable[[Callable[[], tf.Tensor], tf.Tensor], tf.Tensor]] = {
     "AssignVariableOp": lambda old, value: value,

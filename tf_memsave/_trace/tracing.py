@@ -211,6 +211,9 @@ class Trace:
         if self._root.batch is None and tensor.shape[0] is None:
             self._root.batch = shape[0]
 
+    def note_fit(self) -> None:
+        self._root.is_fit = True
+
     def assumed_shape(self, tensor: tf.Tensor) -> tuple[int, ...] | None:
         return self._root.assumed_shapes.get(id(tensor))
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_memsave._analysis.shapes import InputShapes, spelled
 from tf_memsave._budget.batch_watch import BatchWatch
 from tf_memsave._budget.xla.trial import NoAnswerError, StepCall, Trial
 from tf_memsave._compiler.options import StepOptions
-from tf_memsave._compiler.probes import InputShapes, spelled
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.budget import Budget, format_size
 from tf_memsave._tf import internals
@@ -81,12 +81,8 @@ class _BatchCheck:
             self._fitting.append(sizes)
             return True
         self._has_warned = True
-        warnings.warn(
-            f"{self._fit.given} is exceeded by a batch with inputs of {spelled(shapes)}, for which "
-            f"XLA takes {format_size(peak)}. A compiled step has one plan for all shapes. Cut such "
-            "batches, or pad all to one shape. Later ones are not reported.",
-            stacklevel=1,
-        )
+        said = self._fit.given.too_small_for(spelled(shapes), peak)
+        warnings.warn(f"A step that XLA compiles has one plan for all shapes. {said}", stacklevel=1)
         return True
 
 

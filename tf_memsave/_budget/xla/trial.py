@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_memsave import _target
+from tf_memsave._analysis.shapes import InputShapes
 from tf_memsave._budget.xla import buffers
 from tf_memsave._compiler.options import StepOptions
 from tf_memsave._compiler.outcome import Outcome
-from tf_memsave._compiler.probes import InputShapes
 from tf_memsave._loops import requests
 from tf_memsave._tf import internals, placement
 from tf_memsave._trace import hooks, tracing

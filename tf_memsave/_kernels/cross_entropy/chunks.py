@@ -125,7 +125,7 @@ def _request(
     name = "linear_cross_entropy"
     if not kernel.is_fully_defined():
         return Request(name)
-    width, classes = kernel
+    (width, classes), device = kernel, _target.device()
     size = chunk_size or _default_chunk_size(width, classes)
     size = max(min(size, rows or size), 1)
 
@@ -133,11 +133,11 @@ def _request(
         # A chunk holds its logits, their gradient, and its term of the kernel's gradient.
         working = (2 * (setting or size) + width) * classes * dtype.size
         chunks = (rows or size) / (setting or size)
-        return Allowance(0, working, chunks * width * classes * dtype.size, setting)
+        return Allowance(0, working, device.moving(chunks * width * classes * dtype.size), setting)
 
     smaller = [] if chunk_size else [size >> halvings for halvings in range(1, 5)]
     choices = tuple(map(allowance, [None, *filter(None, smaller)]))
-    one_pass = (rows or size) * classes * (dtype.size + 2 * width / _target.device().flops_per_byte)
+    one_pass = (rows or size) * classes * (device.moving(dtype.size) + device.multiplying(width))
     return Request(name, choices, pass_cost=one_pass)
 
 

@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from tf_memsave._kernels.spans import map_present
 from tf_memsave._loops.kernel import Inputs, Layout, Span, StepKernel
+from tf_memsave._ops import histories
 from tf_memsave._program import compilable
 from tf_memsave._program.pure import PureProgram
 from tf_memsave._program.rule import Rule, detached_graph, placeholders
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.loops.plan import Sizes
-from tf_memsave._tf import histories, internals
+from tf_memsave._tf import internals
 from tf_memsave._tf.aliases import Gradients, Tensors
 from tf_memsave._tf.gradients import is_differentiable
 from tf_memsave._tf.ordering import after_check

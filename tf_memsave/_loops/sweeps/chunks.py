@@ -13,13 +13,15 @@ from tf_memsave._tf.shapes import known, maximum, minimum
 
 
 class Positions(NamedTuple):
-    """Those of the chunk with this `number`: from `start` to `start + size`."""
+    """Those of the chunk with this `number`: from `start` to `start + size`.
+
+    `is_apart` says that it is the last chunk, and has ops of its own.
+    """
 
     number: Index
     start: Index
     size: Index
-    has_tail: bool = False
-    has_head: bool = False
+    is_apart: bool = False
 
 
 def chunk_count(length: Index, size: Index) -> Index:
@@ -33,27 +35,17 @@ def over_chunks(
     carry: Carry,
     goes_back: bool = False,
     in_flight: int = 1,
-    tail: Index | None = None,
-    head: int = 0,
+    are_alike: bool = True,
 ) -> Carry:
     """Runs `carry = body(positions, carry)` on each chunk, `in_flight` of them at a time.
 
-    The last `tail` positions never make a chunk by themselves: they join the one before. The first
-    `head` make one with a single further position, and there must be another before the tail.
+    Unless the chunks `are_alike`, the last one has other shapes even where it has the same size.
     """
-    if head:
-        carry = body(Positions(0, 0, head + 1, has_head=True), wait_for([], carry))
-
-        def after_head(own: Positions, carry: Carry) -> Carry:
-            return body(own._replace(number=own.number + 1, start=own.start + head + 1), carry)
-
-        return over_chunks(length - head - 1, size, after_head, carry, False, in_flight, tail)
-    before_tail = length if tail is None else length - tail
-    count = chunk_count(before_tail, size)
+    count = chunk_count(length, size)
     in_xla = internals.in_xla_context()
     is_even = known(length) is not None and known(size) is not None and length % size == 0
     # XLA needs every shape when it compiles, so there a short last chunk has ops of its own.
-    has_own_end = (in_xla and not is_even) or tail is not None
+    has_own_end = in_xla and not (is_even and are_alike)
     looped = maximum(count - 1, 0) if has_own_end else count
 
     def after(carry: Carry, start: Index) -> Index:
@@ -64,13 +56,13 @@ def over_chunks(
         number = looped - 1 - done if goes_back else done
         start = number * size
         # XLA compiles the body even for no trips, so it must fit an axis shorter than a chunk.
-        left = before_tail if has_own_end else length - start
+        left = length if has_own_end else length - start
         own = size if is_even else minimum(size, left)
         return body(Positions(number, after(carry, start) if in_flight == 1 else start, own), carry)
 
     def at_end(carry: Carry) -> Carry:
         start, carry = looped * size, wait_for([], carry)
-        positions = Positions(looped, after(carry, start), length - start, tail is not None)
+        positions = Positions(looped, after(carry, start), length - start, is_apart=True)
         return body(positions, carry)
 
     carry = at_end(carry) if has_own_end and goes_back else carry

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_memsave._tf import internals, placement
 from tf_memsave._tf.aliases import Real
+from tf_memsave._tf.gradients import sum_dtype
 from tf_memsave._tf.ordering import zeros_after
 from tf_memsave._tf.shapes import dimensions, real
 
@@ -21,11 +22,6 @@ class SparseTotal(NamedTuple):
     indices: tf.Tensor
     sums: tf.Tensor
     hits: tf.Tensor  # How often each row of `sums` was named.
-
-
-def sum_dtype(dtype: tf.DType) -> tf.DType:
-    """Half precision loses small terms of a long sum."""
-    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
 def start(constant: tf.Tensor, slices: Real | None, after: Any) -> tf.Tensor | SparseTotal:

@@ -1,87 +1,147 @@
-"""Emits the ops of a sweep, for one chunk or for the whole axis."""
+"""Emits the ops of a sweep for one chunk, each on the strip that `margins` gives it.
+
+At a border of the axis a strip is moved inwards, which keeps its size and puts the op's own padding
+where it belongs.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave._analysis import extents
-from tf_memsave._analysis.axes import Chunk, Cut, Dims
-from tf_memsave._analysis.extents import Extent, Lengths
+from tf_memsave._analysis.lengths import Lengths
 from tf_memsave._loops.sweeps.chunks import Positions
 from tf_memsave._loops.sweeps.stores import set_slice
-from tf_memsave._tf import cloning, traits
+from tf_memsave._ops import extents, traits
+from tf_memsave._ops.axes import Chunk, Cut
+from tf_memsave._ops.extents import ZERO, Extent
+from tf_memsave._ops.record import Trait
+from tf_memsave._tf import cloning, internals
 from tf_memsave._tf.aliases import Index, Tensors
-from tf_memsave._tf.shapes import known
-from tf_memsave._tf.traits import Trait
+from tf_memsave._tf.ordering import wait_for, zeros_after
+from tf_memsave._tf.shapes import is_known_to_be, known, maximum, minimum
 from tf_memsave._tiling.graph import StepGraph
+from tf_memsave._tiling.margins import OWNED, Margin, Margins
 from tf_memsave._tiling.sweeps import ChunkSweep
+
+
+class ChunkSetting(NamedTuple):
+    """`given` has what stands for each input of the sweep, by the `id` of the traced one."""
+
+    graph: StepGraph
+    sweep: ChunkSweep
+    margins: Margins
+    lengths: Lengths
+    given: Mapping[int, tf.Tensor]
+
+    def dims(self, tensor: tf.Tensor) -> list[Index]:
+        return [*map(self.lengths.assumed, self.graph.known.dims(tensor))]
+
+    def rows(self, tensor: tf.Tensor, cut: Cut) -> Index:
+        return self.lengths.assumed(cut.rows(self.graph.known.dims(tensor)))
+
+    def has_excess(self, tensor: tf.Tensor, cut: Cut) -> bool:
+        return self.sweep.region.excess(self.graph.known.dims(tensor), cut) != ZERO
+
+    def around(self, tensor: tf.Tensor, cut: Cut, rows: Index) -> list[Index]:
+        """A shape for the same values in which the `rows` are the last axis but one.
+
+        With no axis before them, TensorFlow can take some rows without copying them.
+        """
+        dims = self.graph.known.assumed_dims(tensor)
+        before, after = extents.product([*dims[: cut.axis], cut.outer]), dims[cut.axis + 1 :]
+        blocks = [] if before.static == 1 else [self.lengths.assumed(before)]
+        return [*blocks, rows, self.lengths.assumed(extents.product(after))]
+
+
+class _Rows(NamedTuple):
+    start: Index
+    size: Index
 
 
 class ChunkBody:
     """The values of a sweep's tensors at some `positions`."""
 
-    def __init__(
-        self,
-        graph: StepGraph,
-        sweep: ChunkSweep,
-        lengths: Lengths,
-        given: Mapping[int, tf.Tensor],
-        positions: Positions,
-    ) -> None:
-        """`given` has what stands for each input of the sweep, by the `id` of the traced one."""
-        self._graph, self._sweep, self._lengths, self._given = graph, sweep, lengths, given
-        self._positions = positions
-        self._length = lengths.assumed(sweep.region.length)
-        self._values: dict[int, tf.Tensor] = {}
-        self._slices: dict[tuple[int, Cut], tf.Tensor] = {}
+    def __init__(self, setting: ChunkSetting, positions: Positions) -> None:
+        self._setting, self._positions = setting, positions
+        self._graph, self._sweep, self._margins, self._lengths, self._given = setting
+        self._region = self._sweep.region
+        self._length = self._lengths.assumed(self._region.length)
+        self._strips: dict[tuple[int, Cut | None, Margin], tf.Tensor] = {}
+        self._known_rows: dict[tuple[Extent, Extent, Margin], _Rows] = {}
+        self._latest: Tensors = []
 
     def value(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self._values[id(tensor)]
+        """The rows that this chunk owns, or its term of a sum."""
+        return self._strips[id(tensor), self._region.cut_of(tensor), OWNED]
 
     def inputs(self, op: tf.Operation) -> Tensors:
         return [self._input(op, index) for index in range(len(self._graph.inputs[op]))]
 
     def run(self, op: tf.Operation) -> None:
-        axes, split = self._graph.known.axes[op], self._sweep.region.splits[op]
-        inputs = self.inputs(op)
-        dims = self._dims(op.outputs[0], split.outputs.get(0))
+        axes, split, margin = self._graph.axes[op], self._region.splits[op], self._margins.of_op[op]
+        inputs, dims = self.inputs(op), self._dims(op.outputs[0], split.outputs.get(0), margin)
+        fills_cores = split.window is not None and self._region.has_strips
+        if fills_cores and self._latest and not internals.in_xla_context():
+            first = min(split.inputs)  # Side by side, such ops would only add up their memory.
+            inputs[first] = wait_for(self._latest, inputs[first])
         if axes.shape_input is not None:
             dtype = op.inputs[axes.shape_input].dtype
             inputs[axes.shape_input] = tf.cast(tf.convert_to_tensor(dims, tf.int32), dtype)
         if axes.emit is None:
             results = cloning.clone(op, inputs, op.name, same_shapes=False).outputs
         else:
-            cut = split.shortened or Cut(0)
-            place = self._start_of(cut), self._size_of(cut), self._length_of(cut)
-            chunk = Chunk(*place, split, dims, self._lengths.assumed, self._skipped(cut))
-            results = axes.emit(op, inputs, chunk)
+            tensor, cut = self._graph.cuts(op, split)[-1]
+            place = *self._rows(tensor, cut, margin), self._setting.rows(tensor, cut)
+            results = axes.emit(op, inputs, Chunk(*place, split, dims, self._lengths.assumed))
+        self._latest = list(results[:1]) if fills_cores else self._latest
         self.set(op, dict(enumerate(results)))
 
     def set(self, op: tf.Operation, results: Mapping[int, tf.Tensor]) -> None:
+        margin = self._margins.of_op[op]
         for index, result in results.items():
             tensor = op.outputs[index]
-            cut = self._sweep.region.cut_of(tensor)
+            cut = self._region.cut_of(tensor)
+            dims = self._dims(tensor, cut, margin)
             if tensor.shape.rank is None and not result.shape.rank:
-                result = tf.reshape(result, self._dims(tensor, cut))
-            self._values[id(tensor)] = self._shaped(result, tensor, cut)
+                result = tf.reshape(result, dims)
+            result.set_shape([*map(known, dims)])  # That fails at once if a rule got it wrong.
+            # All at once, so that only what the backward pass reads waits for it.
+            for wanted in sorted(self._margins.wanted[id(tensor)] or [margin]):
+                self._strips[id(tensor), cut, wanted] = (
+                    self._cropped(result, tensor, cut, self._rows(tensor, cut, margin), wanted)
+                    if cut
+                    else result
+                )
 
     def written(self, whole: tf.Tensor, tensor: tf.Tensor, cut: Cut) -> tf.Tensor:
         """`whole`, which has the shape from `around`, with the chunk of `tensor` in its place."""
-        dims = around(self._assumed(tensor), cut, self._size_of(cut), self._lengths)
-        return set_slice(whole, 1, self._start_of(cut), with_dims(self.value(tensor), dims))
+        start, size = self._rows(tensor, cut, OWNED)
+        dims = self._setting.around(tensor, cut, size)
+        return set_slice(whole, len(dims) - 2, start, with_dims(self.value(tensor), dims))
 
     def _input(self, op: tf.Operation, index: int) -> tf.Tensor:
-        tensor, known_ = self._graph.inputs[op][index], self._graph.known
-        if (op, index) in self._sweep.inner:
-            return self.value(tensor)
-        if (cut := self._sweep.region.splits[op].inputs.get(index)) is not None:
-            if (id(tensor), cut) not in self._slices:
-                self._slices[id(tensor), cut] = self._slice(tensor, cut)
-            return self._slices[id(tensor), cut]
+        tensor = self._graph.inputs[op][index]
+        if (cut := self._region.splits[op].inputs.get(index)) is None:
+            return self._whole_input(tensor)
+        margin, strip = self._margins.of_input(op, index), self._margins.of_op[op]
+        if (key := (id(tensor), cut, margin)) not in self._strips:
+            whole = _Rows(0, self._setting.rows(tensor, cut))
+            self._strips[key] = self._cropped(self._given[id(tensor)], tensor, cut, whole, margin)
+        own, wide = (self._rows(tensor, cut, m) for m in (margin, strip))
+        if own is wide:
+            return self._strips[key]
+        # Only the rows that the chunk owns may add to a sum.
+        dims = self._dims(tensor, cut, strip)
+        zeros = zeros_after([self._latest, self._strips[key]], dims, tensor.dtype)
+        return with_dims(
+            set_slice(zeros, cut.axis, own.start - wide.start, self._strips[key]), dims
+        )
+
+    def _whole_input(self, tensor: tf.Tensor) -> tf.Tensor:
         # Axes and shapes must be constants here, for XLA and for shape inference.
-        if (value := known_.known_value(tensor)) is not None:
+        if (value := self._graph.known.known_value(tensor)) is not None:
             numbers = [self._lengths.assumed(extent) for extent in value.flat]
             if any(map(tf.is_tensor, numbers)):
                 return tf.cast(tf.reshape(numbers, value.shape), tensor.dtype)
@@ -91,59 +151,54 @@ class ChunkBody:
             return _copied(tensor)
         return self._given.get(id(tensor))  # The blanks of a stand-in have nothing.
 
-    def _slice(self, tensor: tf.Tensor, cut: Cut) -> tf.Tensor:
-        dims = around(self._assumed(tensor), cut, self._length_of(cut), self._lengths)
-        whole = with_dims(self._given[id(tensor)], dims)
-        part = tf.slice(whole, [0, self._start_of(cut), 0], [dims[0], self._size_of(cut), dims[2]])
-        return with_dims(part, self._dims(tensor, cut))
+    def _rows(self, tensor: tf.Tensor, cut: Cut, margin: Margin) -> _Rows:
+        """Where a strip lies in `tensor`. Equal strips get the very same answer."""
+        excess = self._region.excess(self._graph.known.dims(tensor), cut)
+        margin = margin._replace(has_excess=margin.has_excess and excess != ZERO)
+        if (key := (excess, cut.inner, margin)) not in self._known_rows:
+            inner, positions = self._lengths.assumed(cut.inner), self._positions
+            start, size, total = (_times(n, inner) for n in (*positions[1:3], self._length))
+            if margin.before or margin.after:
+                before, after = (inner // n.denominator * n.numerator for n in margin[:2])
+                size = minimum(size + (before + after), total)
+                start = minimum(maximum(start - before, 0), total - size)
+            if excess != ZERO:
+                size += _times(
+                    self._setting.rows(tensor, cut) - total, margin.has_excess or self._is_last()
+                )
+            self._known_rows[key] = _Rows(start, size)
+        return self._known_rows[key]
 
-    def _length_of(self, cut: Cut) -> Index:
-        return self._length if cut.kept is None else self._lengths.assumed(cut.kept)
+    def _is_last(self) -> Index:
+        positions = self._positions
+        if internals.in_xla_context():
+            return int(positions.is_apart)
+        return (positions.start + positions.size) // self._length
 
-    def _skipped(self, cut: Cut) -> int:
-        return cut.skipped * self._positions.has_head
+    def _cropped(
+        self, value: tf.Tensor, tensor: tf.Tensor, cut: Cut, held: _Rows, margin: Margin
+    ) -> tf.Tensor:
+        """The strip with `margin`, from a `value` that has the rows `held` of `tensor`."""
+        if (rows := self._rows(tensor, cut, margin)) is held:
+            return value
+        dims = self._setting.around(tensor, cut, held.size)
+        offset = rows.start if is_known_to_be(held.start, 0) else rows.start - held.start
+        corner = [*[0] * (len(dims) - 2), offset, 0]
+        part = tf.slice(with_dims(value, dims), corner, [*dims[:-2], rows.size, dims[-1]])
+        return with_dims(part, self._dims(tensor, cut, margin))
 
-    def _start_of(self, cut: Cut) -> Index:
-        start = self._positions.start
-        return start - cut.skipped if cut.skipped and not self._positions.has_head else start
-
-    def _size_of(self, cut: Cut) -> Index:
-        """How many of this chunk's positions a tensor with `cut` has."""
-        size = self._positions.size
-        if cut.kept is not None and self._positions.has_tail:
-            return size - (self._length - self._length_of(cut) - cut.skipped)
-        return size - self._skipped(cut) if self._skipped(cut) else size
-
-    def _assumed(self, tensor: tf.Tensor) -> Dims:
-        return self._graph.known.assumed_dims(tensor)
-
-    def _dims(self, tensor: tf.Tensor, cut: Cut | None) -> list[Index]:
-        evaluate = self._lengths.assumed
-        return [
-            self._size_of(cut) * evaluate(cut.outer * cut.inner)
-            if cut and i == cut.axis
-            else evaluate(n)
-            for i, n in enumerate(self._assumed(tensor))
-        ]
-
-    def _shaped(self, result: tf.Tensor, tensor: tf.Tensor, cut: Cut | None) -> tf.Tensor:
-        """Tells `result` its static shape. That fails at once if a rule got it wrong."""
-        shape: list[Any] = [extent.static for extent in self._assumed(tensor)]
+    def _dims(self, tensor: tf.Tensor, cut: Cut | None, margin: Margin) -> list[Any]:
+        dims = self._setting.dims(tensor)
         if cut is not None:
-            shape[cut.axis] = self._static_length(cut)
-        result.set_shape(shape)
-        return result
-
-    def _static_length(self, cut: Cut) -> int | None:
-        size = known(self._size_of(cut))
-        return None if size is None else (Extent(size) * cut.outer * cut.inner).static
+            rows = self._rows(tensor, cut, margin).size
+            dims[cut.axis] = _times(rows, self._lengths.assumed(cut.outer))
+        return dims
 
 
-def around(dims: Dims, cut: Cut, positions: Index, lengths: Lengths) -> list[Index]:
-    """A shape of three axes for the same values, with the positions in the middle."""
-    before = extents.product(dims[: cut.axis]) * cut.outer
-    after = cut.inner * extents.product(dims[cut.axis + 1 :])
-    return [lengths.assumed(before), positions, lengths.assumed(after)]
+def _times(number: Index, factor: Index) -> Index:
+    return (
+        number if is_known_to_be(factor, 1) else 0 if is_known_to_be(factor, 0) else number * factor
+    )
 
 
 def _is_constant_scalar(tensor: tf.Tensor, depth: int = 2) -> bool:

@@ -1,115 +1,87 @@
-"""Rewires a graph to read from sweeps, and back."""
+"""Puts the sweeps of a tiling into the graph, in the place of their ops."""
 
-import collections
-import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable
+from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave._analysis.extents import Lengths, Measured
+from tf_memsave._analysis.lengths import Lengths, Measured
 from tf_memsave._analysis.notes import GraphNotes
+from tf_memsave._ops.extents import Extent
 from tf_memsave._rewrite.chunks.stand_in import ChunkStandIn, RegionRun
-from tf_memsave._tf import internals
-from tf_memsave._tiling.graph import StepGraph
-from tf_memsave._tiling.regions import ChunkedRegion
-from tf_memsave._tiling.sweeps import ChunkSweep
+from tf_memsave._tf import internals, placement
+from tf_memsave._tf.sharing import shared_arithmetic
+from tf_memsave._tiling.tiling import ShapeOf, Tiling
 
 
 class Rewiring:
-    """Every edit swaps a tensor for one that serves as well, so the graph is always right."""
+    """Every edit swaps a tensor for one that serves as well, so the graph is always right.
 
-    def __init__(
-        self,
-        notes: GraphNotes,
-        graph: StepGraph,
-        sweeps: Sequence[ChunkSweep],
-        runs: Mapping[ChunkedRegion, RegionRun],
-    ) -> None:
-        self._notes, self._graph = notes, graph
-        self._replaced: dict[int, tf.Tensor] = {}
-        self.stand_ins: list[ChunkStandIn] = []
-        inside = {op for region in runs for op in region.splits}
-        self._replace_measures(inside)
-        for sweep in sweeps:
-            with self._beside(sweep.region.seed.op):
-                stand_in = ChunkStandIn(runs[sweep.region], sweep, self._replaced)
-            notes.stand_ins.remove(stand_in)
-            self.stand_ins.append(stand_in)
-            self._replaced.update(zip(map(id, sweep.results), stand_in.results[0]))
-            for traced, result in zip(sweep.results, stand_in.results[0]):
-                if not result.shape.is_fully_defined():
-                    notes.assumed_shapes[id(result)] = runs[sweep.region].shapes.of(traced)
-            if backward := [op for op in sweep.ops if graph.nodes[op].gradient_call is not None]:
-                notes.note_backward([stand_in.op], like=backward[-1])
-        traced_tensors = {id(t): t for op in graph.nodes for t in op.outputs}
-        notes.traced_tensors |= {id(new): traced_tensors[k] for k, new in self._replaced.items()}
+    Attributes:
+      ops: What was made for each op of the tiled dataflow that is not as it was traced.
+      tensors: What takes the place of traced tensors, by their `id`.
+    """
+
+    def __init__(self, notes: GraphNotes, tiling: Tiling) -> None:
+        self._notes, self._tiling, self._graph = notes, tiling, tiling.graph
+        self.ops: dict[Any, tf.Operation] = {}
+        self.tensors: dict[int, tf.Tensor] = {}
+        self._measured: dict[str, Measured] = {}
+        with shared_arithmetic():
+            self._replace_measures()
+            self._add_sweeps()
+        graph, inside = self._graph, tiling.inside
         readers = [op for op in [*graph.nodes, *graph.hidden] if op not in inside]
-        self._edits = [
-            (op, index, old, new)
-            for op in [*readers, *graph.forwarders, *(own.op for own in self.stand_ins)]
-            for index, old in enumerate(op.inputs)
-            if (new := self._instead(old, inside)) is not old
-        ]
-        self._hints = {
-            op: op.control_inputs for op in readers if not inside.isdisjoint(op.control_inputs)
-        }
+        for op in [*readers, *graph.forwarders]:
+            for index, old in enumerate(op.inputs):
+                if (new := self._instead(old)) is not old:
+                    internals.update_input(op, index, new)
+        for op in readers:
+            if not inside.isdisjoint(op.control_inputs):
+                internals.set_control_inputs(op, graph.control_inputs(op))
 
-    def apply(self) -> None:
-        self._notes.stand_ins += self.stand_ins
-        for op, index, _, new in self._edits:
-            internals.update_input(op, index, new)
-        for op in self._hints:
-            internals.set_control_inputs(op, self._graph.control_inputs(op))
+    def _instead(self, tensor: tf.Tensor) -> tf.Tensor:
+        tensor = self._tiling.past_forwarders(tensor)
+        return self.tensors.get(id(tensor), tensor)
 
-    def undo(self) -> None:
-        self._notes.stand_ins[:] = [s for s in self._notes.stand_ins if s not in self.stand_ins]
-        for op, index, old, _ in self._edits:
-            internals.update_input(op, index, old)
-        for op, control_inputs in self._hints.items():
-            internals.set_control_inputs(op, control_inputs)
+    def _lengths(self, extents: list[Extent], device: str) -> Lengths:
+        def shape_of(source: tf.Tensor) -> tf.Tensor:
+            if (key := ShapeOf(id(source), device)) not in self.ops:
+                self.ops[key] = tf.raw_ops.Shape(input=source).op
+            return self.ops[key].outputs[0]
 
-    def _instead(self, tensor: tf.Tensor, inside: set[tf.Operation]) -> tf.Tensor:
+        return Lengths(extents, self._measured.setdefault(device, {}), shape_of)
+
+    def _replace_measures(self) -> None:
         graph = self._graph
-        # An `IdentityN` would keep all its inputs alive for the sake of one.
-        while tensor.op in graph.forwarders and any(
-            graph.source(other).op in inside for other in tensor.op.inputs
-        ):
-            tensor = tensor.op.inputs[tensor.value_index]
-        return self._replaced.get(id(tensor), tensor)
-
-    def _replace_measures(self, inside: set[tf.Operation]) -> None:
-        """Gets the shapes of a region's tensors, and of those after it, without running it."""
-        graph, later = self._graph, set(inside)
-        made: dict[str, Measured] = collections.defaultdict(dict)
         found: dict[Hashable, tf.Tensor] = {}
-        for op in graph.nodes:
-            if later.isdisjoint([*(x.op for x in graph.inputs[op]), *graph.waits_for(op)]):
-                continue
-            later.add(op)
-            for output in op.outputs if op in graph.measures else ():
-                is_pattern = op in graph.patterns
-                extents = graph.known.dims(output) if is_pattern else graph.known.value(output)
-                key = op.device, is_pattern, output.dtype, output.shape.rank, *extents
-                if key not in found:
-                    with self._beside(op):
-                        lengths = Lengths(graph.measures[op], made[op.device])
-                        found[key] = self._measured(output, lengths)
-                self._replaced[id(output)] = found[key]
+        for op in self._tiling.measures:
+            with placement.beside(op, "memsave_chunks/"):
+                lengths, results = self._lengths(graph.measures[op], op.device), []
+                for output in op.outputs:
+                    is_pattern = op in graph.patterns
+                    own = graph.known.dims(output) if is_pattern else graph.known.value(output)
+                    key = op.device, is_pattern, output.dtype, output.shape.rank, *own
+                    if key not in found and is_pattern:
+                        found[key] = tf.zeros([*map(lengths.exact, own)], output.dtype)
+                    elif key not in found:
+                        numbers = [lengths.exact(n, output.dtype) for n in own]
+                        value = numbers if output.shape.rank else numbers[0]
+                        found[key] = tf.convert_to_tensor(value, output.dtype)
+                    results.append(found[key])
+                # An op of its own, which the plan may hold back.
+                self.ops[op] = (
+                    tf.identity_n(results) if results[1:] else [tf.identity(results[0])]
+                )[0].op
+            self.tensors.update(zip(map(id, op.outputs), self.ops[op].outputs))
 
-    def _measured(self, tensor: tf.Tensor, lengths: Lengths) -> tf.Tensor:
-        known = self._graph.known
-        if tensor.op in self._graph.patterns:
-            return tf.zeros([*map(lengths.exact, known.dims(tensor))], tensor.dtype)
-        numbers = [lengths.exact(n, tensor.dtype) for n in known.value(tensor)]
-        return tf.convert_to_tensor(numbers if tensor.shape.rank else numbers[0], tensor.dtype)
-
-    @contextlib.contextmanager
-    def _beside(self, op: tf.Operation) -> Iterator[None]:
-        graph = self._notes.graph
-        with (
-            graph.device(None),
-            graph.device(op.device),
-            internals.without_control_dependencies(graph),
-            graph.name_scope("memsave_chunks/"),
-        ):
-            yield
+    def _add_sweeps(self) -> None:
+        tiling = self._tiling
+        runs = {region: RegionRun(tile, self._notes.host) for region, tile in tiling.tiles.items()}
+        for sweep in tiling.sweeps:
+            seed = sweep.region.seed.op
+            with placement.beside(seed, "memsave_chunks/"):
+                lengths = self._lengths(sweep.extents(self._graph), seed.device)
+                stand_in = ChunkStandIn(runs[sweep.region], sweep, lengths, self._instead)
+            self.ops[sweep] = stand_in.op
+            self.tensors.update(zip(map(id, sweep.results), stand_in.results[0]))

@@ -7,21 +7,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_memsave._analysis.extents import Lengths
-from tf_memsave._analysis.rules.arithmetic import untransposed
 from tf_memsave._loops.sweeps import totals
 from tf_memsave._loops.sweeps.chunks import Positions, chunk_count, over_chunks
-from tf_memsave._rewrite.chunks.body import ChunkBody, around
+from tf_memsave._ops.products import untransposed
+from tf_memsave._rewrite.chunks.body import ChunkBody, ChunkSetting
 from tf_memsave._rewrite.chunks.host_states import HostStates
-from tf_memsave._rewrite.chunks.strips import StripBody
+from tf_memsave._rewrite.chunks.replays import Stack, States, states_at, with_row
 from tf_memsave._tf import cloning, internals
 from tf_memsave._tf.aliases import Gradients, Index, Tensors
 from tf_memsave._tf.ordering import zeros_after
 from tf_memsave._tf.shapes import dimensions, known, maximum
-from tf_memsave._tiling.carriers.carrier import Carrier
-from tf_memsave._tiling.graph import StepGraph
-from tf_memsave._tiling.levels import Level, Levels, States, with_row
-from tf_memsave._tiling.sweeps import ChunkSweep
+from tf_memsave._tiling.levels import Levels
 
 # For each carrier, its state at the start of every chunk of the top level. If those are on the
 # host, it is the flow of their `HostStates`.
@@ -32,37 +28,31 @@ class _ChunkCarry(NamedTuple):
     wholes: Tensors
     states: list[Gradients]
     checkpoints: list[Tensors]
-    lower: list[Level]
+    stack: Stack | None
     fetched: States
 
 
 class ChunkLoop:
-    """`given` has what stands for each input of the sweep, by the `id` of the traced one.
-
-    `on_host` has the states of all the region's carriers, or is empty.
-    """
+    """`on_host` has the states of all the region's carriers, or is empty."""
 
     def __init__(
         self,
-        graph: StepGraph,
-        sweep: ChunkSweep,
-        carriers: Mapping[tf.Operation, Carrier],
-        lengths: Lengths,
-        given: Mapping[int, tf.Tensor],
+        setting: ChunkSetting,
         size: Index,
         depth: int,
         on_host: Mapping[tf.Operation, HostStates],
     ) -> None:
-        self._on_host = on_host
-        self._graph, self._sweep, self._carriers = graph, sweep, carriers
-        self._lengths, self._given, self._size = lengths, given, size
+        self._setting, self._size, self._on_host = setting, size, on_host
+        graph, sweep, _, lengths, self._given = setting
+        self._graph, self._sweep, self._lengths = graph, sweep, lengths
+        self._carriers = carriers = graph.carriers
         self._length = lengths.assumed(sweep.region.length)
         self._count = chunk_count(self._length, size)
         self._levels = Levels.for_chunks(self._count, depth) if depth > 1 else Levels()
         self._replayed = sweep.replayed(graph)
-        backwards = [op for op in sweep.ops if graph.known.axes[op].direction < 0]
+        backwards = [op for op in sweep.ops if graph.axes[op].direction < 0]
         self._carrying, self._goes_back = [*sweep.first_runs, *backwards], bool(backwards)
-        self._saving = {graph.known.axes[op].forward for op in backwards}
+        self._saving = {graph.axes[op].forward for op in backwards}
         first_states = self.first_states()
         last = [carriers[op].last_outputs(op, s) for op, s in zip(self._carrying, first_states)]
         carried = {id(op.outputs[i]) for op, own in zip(self._carrying, last) for i in own}
@@ -74,13 +64,18 @@ class ChunkLoop:
             [*map(self._blank, self._gathered)],
             self.first_states(),
             self._blank_checkpoints(stored),
-            [self._blank_level(stored) for _ in range(self._levels.depth - 1) if self._replayed],
+            self._blank_stack(stored) if self._levels.slots and self._replayed else None,
             self._first_fetch(stored) if self._on_host else [],
         )
         chunk = functools.partial(self._chunk, stored)
-        ends = self._sweep.dropped_ends(self._lengths)
+        cuts = (
+            own
+            for op in self._sweep.ops
+            for own in self._graph.cuts(op, self._sweep.region.splits[op])
+        )
+        are_alike = not any(self._setting.has_excess(*own) for own in cuts)
         carry = over_chunks(
-            self._length, self._size, chunk, carry, self._goes_back, in_flight, *ends
+            self._length, self._size, chunk, carry, self._goes_back, in_flight, are_alike
         )
         values = {id(t): self._finished(t, whole) for t, whole in zip(self._gathered, carry.wholes)}
         for op, state in zip(self._carrying, carry.states):
@@ -98,7 +93,7 @@ class ChunkLoop:
                 outputs = dict(enumerate(cloning.clone(op, inputs, op.name).outputs))
             else:
                 state = carrier.first_state(op, inputs, self._lengths)
-                if (forward := self._graph.known.axes[op].forward) is None:
+                if (forward := self._graph.axes[op].forward) is None:
                     outputs, state, reserves[op] = carrier.run_forward(inputs, state, None, True)
                 else:
                     outputs, state = carrier.run_backward(
@@ -130,11 +125,10 @@ class ChunkLoop:
         return zeros
 
     def _blank(self, tensor: tf.Tensor) -> tf.Tensor:
-        dims = self._graph.known.assumed_dims(tensor)
+        setting = self._setting
         if (cut := self._sweep.region.cut_of(tensor)) is None:
-            return self._zeros([*map(self._lengths.assumed, dims)], totals.sum_dtype(tensor.dtype))
-        length = self._lengths.assumed(cut.kept or self._sweep.region.length)
-        return self._zeros(around(dims, cut, length, self._lengths), tensor.dtype)
+            return self._zeros(setting.dims(tensor), totals.sum_dtype(tensor.dtype))
+        return self._zeros(setting.around(tensor, cut, setting.rows(tensor, cut)), tensor.dtype)
 
     def _first_fetch(self, stored: Checkpoints) -> States:
         return self._fetch(stored, self._count - 1 if self._goes_back else 0)
@@ -146,19 +140,21 @@ class ChunkLoop:
         if self._on_host:
             return [stored[op] for op in self._sweep.first_runs]
         states = self.first_states()[: len(self._sweep.first_runs)]
-        slots = maximum(self._levels.top_rows(self._count), 1)
+        slots = maximum(self._levels.stored(self._count), 1)
         return [[self._zeros([slots, *dimensions(x)], x.dtype) for x in state] for state in states]
 
-    def _blank_level(self, stored: Checkpoints) -> Level:
-        def blank(like: tf.Tensor) -> tf.Tensor:
-            return self._zeros([self._levels.fan, *dimensions(like)[1:]], like.dtype)
-
-        return Level(-1, [[*map(blank, stored[op])] for op in self._replayed])
+    def _blank_stack(self, stored: Checkpoints) -> Stack:
+        rows = self._levels.slots + 1
+        buffers = [
+            [self._zeros([rows, *dimensions(like)[1:]], like.dtype) for like in stored[op]]
+            for op in self._replayed
+        ]
+        return Stack(-1, tf.zeros([rows], tf.int32), buffers)
 
     def _advance(self, number: Index, states: States) -> States:
         """The states of the replayed recurrences after a chunk that is not the last."""
         positions = Positions(number, number * self._size, self._size)
-        body = ChunkBody(self._graph, self._sweep, self._lengths, self._given, positions)
+        body = ChunkBody(self._setting, positions)
         own = dict(zip(self._replayed, states))
         for op in self._sweep.needed_by(self._replayed, self._graph):
             if op in own:
@@ -174,13 +170,11 @@ class ChunkLoop:
             if tensor.op.type == "Mean":  # Of no values it is NaN, and their sum is zero.
                 whole += tf.where(self._length > 0, tf.zeros([], whole.dtype), math.nan)
             return tf.cast(whole, tensor.dtype)
-        dims = self._graph.known.assumed_dims(tensor)
-        return tf.reshape(whole, [*map(self._lengths.assumed, dims)])
+        return tf.reshape(whole, self._setting.dims(tensor))
 
     def _chunk(self, stored: Checkpoints, positions: Positions, carry: _ChunkCarry) -> _ChunkCarry:
         sweep, index = self._sweep, positions.number
-        kind = StripBody if sweep.region.has_strips else ChunkBody
-        body = kind(self._graph, sweep, self._lengths, self._given, positions)
+        body = ChunkBody(self._setting, positions)
         span = None if internals.in_xla_context() else self._size
         states: dict[tf.Operation, Any] = dict(zip(self._carrying, carry.states))
         starts = [list(states[op]) for op in sweep.first_runs]
@@ -189,11 +183,11 @@ class ChunkLoop:
             checkpoints = [self._on_host[op].write(flow, index, x) for op, flow, x in written]
             # Unlike its number, a chunk's start is not known until the one before it is done.
             following = positions.start // self._size + (-1 if self._goes_back else 1)
-            restored, lower, fetched = carry.fetched, carry.lower, self._fetch(stored, following)
+            restored, stack, fetched = carry.fetched, carry.stack, self._fetch(stored, following)
         else:
             checkpoints = with_row(carry.checkpoints, self._levels.row_for(index), starts)
             top = [list(stored[op]) for op in self._replayed]
-            restored, lower = self._levels.states_at(index, top, carry.lower, self._advance)
+            restored, stack = states_at(self._levels, index, top, carry.stack, self._advance)
             fetched = []
         states.update(zip(self._replayed, restored))
         reserves = {}
@@ -202,7 +196,7 @@ class ChunkLoop:
                 body.run(op)
                 continue
             inputs = body.inputs(op)
-            if (forward := self._graph.known.axes[op].forward) is None:
+            if (forward := self._graph.axes[op].forward) is None:
                 outputs, states[op], reserves[op] = carrier.run_forward(
                     inputs, states[op], span, op in self._saving
                 )
@@ -218,4 +212,4 @@ class ChunkLoop:
             for tensor, whole in zip(self._gathered, carry.wholes)
         ]
         last_states = [states[op] for op in self._carrying]
-        return _ChunkCarry(wholes, last_states, checkpoints, lower, fetched)
+        return _ChunkCarry(wholes, last_states, checkpoints, stack, fetched)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_memsave._schedule import costs
-from tf_memsave._schedule.allocation import Allowance, Moment, Request, allocate
-from tf_memsave._schedule.steps.dataflow import Dataflow, Value
+from tf_memsave._schedule.allocation import Allowance, Request, allocate
+from tf_memsave._schedule.steps.dataflow import Dataflow
 from tf_memsave._schedule.steps.planner import StepPlan, StepPlanner, Strategy
+from tf_memsave._schedule.steps.resizing import ResizableUsage
 
 
 class Allocation(NamedTuple):
@@ -41,8 +42,8 @@ class StepAllocator:
         saved = (max(r.plain_bytes - r.default.bytes, 0) for r in self._dataflow.requests)
         return self.planner.unchanged.peak + sum(saved) + self._dataflow.spared_bytes
 
-    def lowest(self) -> Allocation:
-        return Allocation(self.planner.lowest(), {})
+    def by_default(self) -> Allocation:
+        return Allocation(self.planner.by_default(), {})
 
     def within(self, budget: int) -> Allocation:
         """The cheapest that fits `budget`, or failing that the lowest peak of all.
@@ -55,7 +56,7 @@ class StepAllocator:
             return Allocation(plan, self._smallest_loops)
         options = [self._filled(plan, budget)]
         if any(a.cost > r.cheapest.cost for r, a in options[0].allowances.items()):
-            lowest = min(self._planner_of_smallest_loops.lowest().peak, plan.peak)
+            lowest = min(self._planner_of_smallest_loops.by_default().peak, plan.peak)
             limits = {int(n) for n in np.linspace(lowest, plan.peak, costs.SPLITS_OF_A_BUDGET)}
             plans = map(self._planner_of_smallest_loops.within, sorted(limits - {plan.peak}))
             options += [self._filled(other, budget) for other in plans if other.peak <= budget]
@@ -81,32 +82,20 @@ class StepAllocator:
 
     def _filled(self, plan: StepPlan, budget: int) -> Allocation:
         """`plan`, which fits with the smallest loops, with the fastest loops that fit."""
-        chosen = allocate(self._open, self._moments(plan), budget) or self._smallest_loops
+        moments = ResizableUsage(plan.usage, self._open).moments()
+        chosen = allocate(self._open, moments, budget) or self._smallest_loops
         scheduled = dataclasses.replace(self._with_smallest_loops, nodes=plan.usage.nodes)
         nodes = _resized(scheduled, chosen).nodes
         return Allocation(StepPlan.of(nodes, scheduled.results, bool(plan.windows)), chosen)
-
-    def _moments(self, plan: StepPlan) -> list[Moment]:
-        """The fullest moment of `plan` for each combination of what the open loops do."""
-        usage, held = plan.usage, self._with_smallest_loops.held
-        smallest = self._smallest_loops
-        buffers = {request: usage.buffers[held[request]] for request in smallest if request in held}
-        fullest: dict[tuple[frozenset[Request], Request | None], int] = {}
-        for at, (node, level) in enumerate(zip(usage.nodes, usage.levels)):
-            holding = frozenset(r for r, b in buffers.items() if b.first <= at <= b.last)
-            working = node.works_for if node.works_for in smallest else None
-            others = level - sum(smallest[request].held_bytes for request in holding)
-            others -= node.scratch if working else 0
-            fullest[holding, working] = max(others, fullest.get((holding, working), 0))
-        return [Moment(others, *key) for key, others in fullest.items()]
 
 
 def _resized(dataflow: Dataflow, allowances: Mapping[Request, Allowance]) -> Dataflow:
     """The same step, with its loops taking what `allowances` give them."""
     resized = {
-        value: Value(allowances[request].held_bytes, value.tensor)
-        for request, value in dataflow.held.items()
-        if request in allowances
+        value: dataclasses.replace(value, size=allowances[value.held_for].held_bytes)
+        for node in dataflow.nodes
+        for value in node.outputs
+        if value.held_for is not None and value.held_for in allowances
     }
     nodes = list(dataflow.nodes)
     for at, node in enumerate(nodes):
@@ -115,5 +104,4 @@ def _resized(dataflow: Dataflow, allowances: Mapping[Request, Allowance]) -> Dat
             nodes[at].outputs = tuple(resized.get(value, value) for value in node.outputs)
             if node.works_for and node.works_for in allowances:
                 nodes[at].scratch = allowances[node.works_for].working_bytes
-    held = {request: resized.get(value, value) for request, value in dataflow.held.items()}
-    return dataclasses.replace(dataflow, nodes=nodes, held=held)
+    return dataclasses.replace(dataflow, nodes=nodes)

@@ -16,7 +16,9 @@ def cheap_tensors(round_: Round) -> list[Value]:
         for value in node.outputs:
             if value in round_.saved and value in round_.droppable:
                 cost = _rebuilding_cost(round_, value, price)
-                if cost is not None and cost <= costs.CHEAP_PASSES * value.size:
+                if cost is not None and cost <= round_.device.moving(
+                    costs.CHEAP_PASSES * value.size
+                ):
                     price[value] = cost / value.size
     return sorted(price, key=price.__getitem__)
 

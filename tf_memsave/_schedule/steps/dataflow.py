@@ -2,10 +2,13 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from tf_memsave._schedule.allocation import Request
+from tf_memsave._schedule.devices import CPU, Device
+
+Item = TypeVar("Item")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -14,11 +17,13 @@ class Value:
 
     `size` is what the step allocates for it, so it is zero for weights and inputs.
     `shown_bytes` is the size of the variable whose memory it shows, if it is the result of a read.
+    `held_for` is the loop whose checkpoints it stands for, if any.
     """
 
     size: int = 0
     tensor: Any = None
     shown_bytes: int = 0
+    held_for: Request | None = None
 
 
 class Kind(enum.Enum):
@@ -51,7 +56,7 @@ class Node:
     Attributes:
       inputs: The op's own inputs in order, then anything else that it waits for.
       outputs: The op's own outputs in order, then anything else that others wait for.
-      cost: An estimate of its time, in bytes of memory traffic.
+      cost: An estimate of its time, in seconds.
       scratch: Bytes that it needs only while it runs.
       recomputable: Whether running it again gives the same result and has no effect.
       anchored: Whether it must keep its order among the anchored nodes, because it has state or
@@ -122,7 +127,6 @@ class Dataflow:
       results: Values that outlive the step.
       marked: Values that the user asked to keep.
       requests: Those of the engine loops. The sizes in `nodes` are for their default allowances.
-      held: The value that stands for each loop's checkpoints, if it has a backward sweep.
       orders_updates: Whether a plan may place the nodes that follow the last gradient call.
       spared_bytes: What the plain step takes more, since it updates each weight whole.
       swappable: Values that may wait for the backward pass in host memory.
@@ -132,10 +136,33 @@ class Dataflow:
     results: frozenset[Value]
     marked: frozenset[Value] = frozenset()
     requests: Sequence[Request] = ()
-    held: Mapping[Request, Value] = dataclasses.field(default_factory=dict)
     orders_updates: bool = False
     spared_bytes: int = 0
     swappable: frozenset[Value] = frozenset()
+    device: Device = CPU
+
+
+def in_running_order(
+    items: Sequence[Item], sources_of: Callable[[Item], Iterable[Item]], needed: Iterable[Item]
+) -> list[Item]:
+    """The `items` that lead to `needed`, in their own order as far as their sources allow."""
+    unneeded, pending = set(items), list(needed)
+    while pending:
+        if (item := pending.pop()) in unneeded:
+            unneeded.remove(item)
+            pending += sources_of(item)
+    unplaced, ordered = set(items) - unneeded, []
+    for first in items:
+        path = [first] if first in unplaced else []
+        unplaced.discard(first)
+        while path:
+            source = next((item for item in sources_of(path[-1]) if item in unplaced), None)
+            if source is None:
+                ordered.append(path.pop())
+            else:
+                unplaced.remove(source)
+                path.append(source)
+    return ordered
 
 
 def total_cost(nodes: Iterable[Node]) -> float:

@@ -4,8 +4,8 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,6 +62,18 @@ class StepPlan:
     def extra_cost(self) -> float:
         return extra_cost(self.usage.nodes)
 
+    def with_ops(self, ops: Mapping[Any, Any]) -> "StepPlan":
+        """The same plan, with some of its nodes' ops replaced."""
+        old = self.usage.nodes
+        new = {n: dataclasses.replace(n, op=ops[n.op]) if n.op in ops else n for n in old}
+        usage = dataclasses.replace(self.usage, nodes=list(new.values()))
+        return StepPlan(usage, [[new[node] for node in window] for window in self.windows])
+
+
+def burden(peak: float, seconds: float) -> float:
+    """With no budget, the plan with the least of this is taken."""
+    return peak * seconds**costs.WEIGHT_OF_TIME
+
 
 class _Option(NamedTuple):
     peak: int
@@ -87,9 +99,9 @@ class StepPlanner:
         if sum(node.works_for is not None for node in stock) > 1:
             self._unchanged_at_worst = math.inf
 
-    def lowest(self) -> StepPlan:
-        """The lowest peak for about one extra forward pass."""
-        options = [planner.lowest(passes=1) for planner in self._rounds]
+    def by_default(self) -> StepPlan:
+        """The knee of the peak against the time, within about one extra forward pass."""
+        options = [planner.by_default for planner in self._rounds]
         limit = max((option.peak for option in options), default=0)
         # The highest round sets the peak, so the others may use as much and recompute less.
         plan = self._joined(
@@ -141,10 +153,11 @@ class _RoundPlanner:
         self._strategy = strategy
         self._marked, self._swappable = dataflow.marked, dataflow.swappable
         self._plain = _option(self._round)
-        self._forward_cost = total_cost(round_.forward)
+        self._forward_cost, self._cost = total_cost(round_.forward), total_cost(round_.nodes)
         self._is_fixed = not self._round.saved & self._round.droppable
 
-    def lowest(self, passes: int) -> _Option:
+    @functools.cached_property
+    def by_default(self) -> _Option:
         if self._is_fixed:
             options = []
         elif self._strategy is Strategy.MARKED:
@@ -152,18 +165,23 @@ class _RoundPlanner:
         elif self._strategy is Strategy.SPEED:
             options = [self._thinned(len(self._cheap))]
         else:
-            most_cost = passes * self._forward_cost
-            options = [o for s in self._searches for o in s.lowest(most_cost, costs.NEAR_LOWEST)]
+            options = [o for s in self._searches for o in s.best(self._forward_cost, self._burden)]
         most_cost = costs.MOST_SWAPPING_PASSES * self._forward_cost
         options += [self._plain, *(o for o in self._swapping if o.cost <= most_cost)]
+        if self._strategy is Strategy.MEMORY and not self._swappable:
+            return min(options, key=lambda option: self._burden(option.peak, option.cost))
+        # The user has said what to spend the time on.
         near = min(option.peak for option in options) * costs.NEAR_LOWEST
         return _cheapest([option for option in options if option.peak <= near])
 
+    def _burden(self, peak: float, extra: float) -> float:
+        return burden(peak, self._cost + extra)
+
     @functools.cached_property
     def smallest(self) -> _Option:
-        options = [self.lowest(passes=1), *self._swapping]
+        options = [self.by_default, *self._swapping]
         for search in self._searches:
-            options += search.lowest(costs.MOST_PASSES * self._forward_cost)
+            options += search.best(costs.MOST_PASSES * self._forward_cost, lambda peak, _: peak)
         return min(options, key=lambda option: option.peak)
 
     def within(self, limit: int) -> _Option:
@@ -234,19 +252,22 @@ class _StretchSearch:
         self._chain = chain.summarise(start.round, cuts)
         self._tried: dict[tuple[stretches.Stretch, ...], _Option] = {}
 
-    def lowest(self, most_cost: float, tolerance: float = 1) -> list[_Option]:
-        """Of the plans that cost at most `most_cost`, the cheapest that is nearly the lowest."""
+    def best(self, most_cost: float, score: Callable[[float, float], float]) -> list[_Option]:
+        """Of the plans that cost at most `most_cost`, the lowest `score` of peak and cost."""
+
+        def best_in(table: stretches.CostTable) -> int | None:
+            def own(slots: int) -> float:
+                peak = self._start.round.carried + slots * table.slot_bytes
+                return score(peak, self._start.cost + table.costs[slots])
+
+            return min(self._affordable(table, most_cost), key=own, default=None)
+
         coarse = self._coarse
-        affordable = self._affordable(coarse, most_cost)
-        if not affordable:
+        if (rough := best_in(coarse)) is None:
             return []
-        table = stretches.CostTable(
-            self._chain, (affordable[0] + 1) * coarse.slot_bytes, costs.FINE_SLOTS
-        )
-        amounts = self._affordable(table, most_cost)
-        if not amounts:
-            return [self._try(coarse, affordable[0])]
-        return [self._try(table, max(n for n in amounts if n <= tolerance * amounts[0]))]
+        table = stretches.CostTable(self._chain, (rough + 1) * coarse.slot_bytes, costs.FINE_SLOTS)
+        fine = best_in(table)
+        return [self._try(coarse, rough) if fine is None else self._try(table, fine)]
 
     def within(self, limit: int, most_cost: float) -> _Option | None:
         room = costs.FINE_TABLE_REACH * (limit - self._start.round.carried)

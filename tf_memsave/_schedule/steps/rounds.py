@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterable
 
 from tf_memsave._schedule import costs
+from tf_memsave._schedule.devices import Device
 from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Node, Schedule, Value
 
 
@@ -24,6 +25,7 @@ class Round:
     results: frozenset[Value]
     negligible: int
     carried: int
+    device: Device
 
     @property
     def nodes(self) -> list[Node]:
@@ -93,7 +95,8 @@ def split_into_rounds(dataflow: Dataflow) -> tuple[list[Round], Schedule]:
         results = frozenset(
             v for node in nodes[start:end] for v in node.outputs if last_read.get(v, -1) >= end
         )
-        everything = Round(forward, backward, results, 0, sum(value.size for value in carried))
+        held = sum(value.size for value in carried)
+        everything = Round(forward, backward, results, 0, held, dataflow.device)
         rounds.append(dataclasses.replace(everything, negligible=_negligible_size(everything)))
         carried = {value for value in carried | results if last_read[value] >= end}
         start = end

@@ -24,8 +24,10 @@ def swapped(round_: Round, swappable: Container[Value]) -> Round:
             if value in swappable and value.size > round_.negligible and value not in needed_later:
                 first_read.setdefault(value, at)
     last = len(round_.backward) - 1
-    leaving = _copy_ends(round_.forward, {v: round_.position[v] for v in first_read})
-    returning = _copy_ends(round_.backward[::-1], {v: last - at for v, at in first_read.items()})
+    leaving = _copy_ends(round_, round_.forward, {v: round_.position[v] for v in first_read})
+    returning = _copy_ends(
+        round_, round_.backward[::-1], {v: last - at for v, at in first_read.items()}
+    )
 
     sent_after, fetched_before = collections.defaultdict(list), collections.defaultdict(list)
     copies: dict[Value, Value] = {}
@@ -68,18 +70,20 @@ def waiting_cost(round_: Round) -> float:
     def excess(nodes: Schedule) -> float:
         copies = (node for node in nodes if node.origin.is_copy)
         moved = sum(node.inputs[0].size + node.outputs[0].size for node in copies)
-        return max(moved * costs.HOST_COPY_PASSES - total_cost(nodes), 0)
+        return max(round_.device.moving(moved * costs.HOST_COPY_PASSES) - total_cost(nodes), 0)
 
     return excess(round_.forward) + excess(round_.backward)
 
 
-def _copy_ends(nodes: Schedule, starts: Mapping[Value, int]) -> dict[Value, int]:
+def _copy_ends(round_: Round, nodes: Schedule, starts: Mapping[Value, int]) -> dict[Value, int]:
     """Where the copy of each tensor should be done, if it starts after the node at `starts`.
 
     That is when it has had its time, or sooner if further tensors pile up behind it. A tensor
     whose copy would outlast `nodes` is left out.
     """
-    progress = np.array([node.cost for node in nodes], float) / costs.HOST_COPY_PASSES
+    progress = np.array([node.cost for node in nodes], float) / round_.device.moving(
+        costs.HOST_COPY_PASSES
+    )
     for value, at in starts.items():
         progress[at] += value.size / costs.COPIES_IN_FLIGHT
     progress = np.cumsum(progress)

@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_memsave._analysis.axes import Axes, Labels
-from tf_memsave._analysis.extents import Lengths
 from tf_memsave._analysis.inference import Inference
+from tf_memsave._analysis.lengths import Lengths
 from tf_memsave._analysis.shapes import Shapes
+from tf_memsave._ops.axes import Axes, Labels
 from tf_memsave._schedule.loops.plan import Sizes
 from tf_memsave._tf.aliases import Gradients, Index, Tensors
 

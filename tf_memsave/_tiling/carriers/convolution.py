@@ -14,10 +14,11 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_memsave._analysis.axes import Axes, Labels, NoRule
-from tf_memsave._analysis.extents import Extent, Lengths
 from tf_memsave._analysis.inference import Inference
+from tf_memsave._analysis.lengths import Lengths
 from tf_memsave._analysis.shapes import Shapes
+from tf_memsave._ops.axes import Axes, Labels, NoRule
+from tf_memsave._ops.extents import Extent
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.loops.plan import Sizes
 from tf_memsave._tf.aliases import Gradients, Index, Tensors

@@ -4,10 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_memsave._analysis import extents
-from tf_memsave._analysis.axes import Axes, Labels, NoRule
-from tf_memsave._analysis.extents import Lengths
 from tf_memsave._analysis.inference import Inference
+from tf_memsave._analysis.lengths import Lengths
 from tf_memsave._analysis.shapes import Shapes
 from tf_memsave._loops.kernel import Span
 from tf_memsave._loops.options import LoopOptions
@@ -15,6 +13,8 @@ from tf_memsave._loops.requests import StandIn
 from tf_memsave._loops.stand_ins import BackwardStandIn, ForwardStandIn
 from tf_memsave._loops.sweeps.timeline import Order
 from tf_memsave._loops.unknown_shapes import layout_at
+from tf_memsave._ops import extents
+from tf_memsave._ops.axes import Axes, Labels, NoRule
 from tf_memsave._schedule.loops.plan import Sizes
 from tf_memsave._tf.aliases import Gradients, Index, Tensors
 from tf_memsave._tf.shapes import dimensions, known

@@ -3,11 +3,12 @@
 import tensorflow as tf
 
 from tf_memsave._analysis.shapes import rough_bytes
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program import program, randomness, variables
 from tf_memsave._schedule import costs
-from tf_memsave._tf import internals, operations, tables, traits
+from tf_memsave._tf import internals, operations, tables
 from tf_memsave._tf.gradients import is_differentiable
-from tf_memsave._tf.traits import Trait
 from tf_memsave._trace.loops.counters import Counters
 from tf_memsave._trace.loops.traced_while import LeftAlone, TracedWhile
 

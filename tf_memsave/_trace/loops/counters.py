@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_memsave._tf import cloning, operations, traits
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
+from tf_memsave._tf import cloning, operations
 from tf_memsave._tf.aliases import Index
 from tf_memsave._tf.shapes import known, maximum, minimum
-from tf_memsave._tf.traits import Trait
 from tf_memsave._trace.loops.traced_while import TracedWhile
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {

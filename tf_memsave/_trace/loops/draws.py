@@ -9,11 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.extents import Extent
+from tf_memsave._ops.record import Trait
 from tf_memsave._program import program, randomness, variables
 from tf_memsave._program.rule import specs_of
-from tf_memsave._tf import internals, operations, traits
+from tf_memsave._tf import internals, operations
 from tf_memsave._tf.aliases import Index, Tensors
-from tf_memsave._tf.traits import Trait
 from tf_memsave._trace.loops import sizes
 from tf_memsave._trace.loops.body import Body, Carry, handed_on
 from tf_memsave._trace.loops.counters import Counters
@@ -36,10 +38,10 @@ def to_keep(loop: TracedWhile, counters: Counters) -> Tensors:
     return [_mask_or_draw(op.outputs[0], loop, counters) for op in ops]
 
 
-def check_shapes(body: Body, kept: Tensors) -> tf.Tensor | None:
+def check_shapes(body: Body, kept: Tensors) -> list[tuple[Extent, Extent]]:
     """The draws of all steps are stacked, so each op must draw the same shape every time.
 
-    Returns the `sizes.run_time_check` of the draws and the carries.
+    Returns the `sizes.required_equalities` of the draws and the carries.
     """
     graph, carries = body.loop.body, body.carries
 
@@ -50,8 +52,7 @@ def check_shapes(body: Body, kept: Tensors) -> tf.Tensor | None:
 
     starts = [carry.start for carry in carries]
     traced = program.trace(step, specs_of(starts))
-    sizes.require_steady_shapes(traced.pure, len(carries))
-    return sizes.run_time_check(traced.pure, len(carries), starts, traced.read_captured())
+    return sizes.required_equalities(traced.pure, len(carries), starts, traced.read_captured())
 
 
 def record(

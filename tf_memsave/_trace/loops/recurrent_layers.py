@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from tf_memsave._kernels.cells import keras_cells
 from tf_memsave._loops.options import LoopOptions
+from tf_memsave._ops.histories import NOMINAL_LENGTH
 from tf_memsave._program import program, randomness
 from tf_memsave._schedule import costs
 from tf_memsave._tf import operations, tables
-from tf_memsave._tf.histories import NOMINAL_LENGTH
 from tf_memsave._tf.shapes import dimensions
 from tf_memsave._trace.loops import sizes
 from tf_memsave._trace.loops.traced_while import LeftAlone

@@ -95,7 +95,7 @@ class _Replacement:
         steps = self._trips.most if self._trips.is_exact else None
         compiles = not self._is_online and compiling.is_long(steps)
         kernel = compiling.fastest(traced.kernel, self._name, steps) if compiles else traced.kernel
-        may_run = self._check_shapes(traced)
+        may_run = self._check_shapes()
         if may_run is not None and steps is not None:
             steps = steps * may_run
         kept: Tensors = []
@@ -140,17 +140,12 @@ class _Replacement:
         traced.finish(state, ys)
         return list(results.values()), may_run
 
-    def _check_shapes(self, traced: TracedStep) -> tf.Tensor | None:
-        if all(x.shape.is_fully_defined() for x in self._draws):
-            starts, sources = self._arguments()
-            args = [*starts, *sources, *self._draws]
-            check = sizes.run_time_check(
-                traced.kernel.program, len(starts), args, traced.captured()
-            )
-        else:
-            check = draws.check_shapes(self._body, self._draws)
+    def _check_shapes(self) -> tf.Tensor | None:
+        equal = self._equalities
+        if not all(x.shape.is_fully_defined() for x in self._draws):
+            equal = draws.check_shapes(self._body, self._draws)
         # XLA refuses a loop that changes its shapes, with us or without.
-        return None if internals.in_xla_context() else check
+        return None if internals.in_xla_context() else sizes.run_time_check(equal)
 
     def _arguments(self) -> tuple[Tensors, Tensors]:
         """The step's first carry, and the tensors of which it gets a row."""
@@ -168,7 +163,8 @@ class _Replacement:
             if all(carry.start.shape == carry.incoming[0].shape for carry in carries):
                 raise
             raise LeftAlone("what it carries changes its shape") from None
-        sizes.require_steady_shapes(traced.kernel.program, len(starts))
+        args, program = [*starts, *sources, *self._draws], traced.kernel.program
+        self._equalities = sizes.required_equalities(program, len(starts), args, traced.captured())
         if any(x.shape.rank is None for x in [*specs, *traced.kernel.program.captured_specs]):
             raise LeftAlone("it uses a tensor of unknown rank")
         try:

@@ -1,155 +1,115 @@
 """Finds out whether a loop keeps its shapes where sizes are unknown. The engine needs that.
 
-Shapes are inferred once more, with a number in place of each unknown size. Sizes that the graph
-shows to be equal get the same number. If the shapes hold only when others are equal too, as the
-rows of a carry and of what is added to it, a run has to tell.
+The extents of the body's results are worked out from those of its inputs. Where the graph does not
+show them to equal those that it was given, as when a carry is added to a row, a run has to tell.
 """
 
-import dataclasses
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tf_memsave._analysis.inference import Inference
-from tf_memsave._analysis.rules import RULES
+from tf_memsave._analysis.lengths import Lengths
+from tf_memsave._analysis.shape_values import ShapeValues
+from tf_memsave._ops import extents
+from tf_memsave._ops.extents import Extent, Unknown
 from tf_memsave._program.pure import PureProgram
 from tf_memsave._program.rule import detached_graph
-from tf_memsave._schedule import costs
 from tf_memsave._tf.aliases import Tensors
 from tf_memsave._trace.loops.traced_while import LeftAlone
 
-# No slice or window is likely to have this size.
-_ODD_SIZE = 1009
+_UNSTEADY = "what it carries or collects may change its shape from step to step"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Size:
-    """An unknown size in one of a program's inputs.
-
-    Attributes:
-        axis: counts from the end, so it is the same in a row and in the stack of rows. It is None
-            for the value of a captured integer, which is most often the batch size.
-    """
-
-    position: int
-    axis: int | None
-
-    def of(self, tensor: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tensor if self.axis is None else tf.shape(tensor)[self.axis], tf.int64)
-
-
-# The sizes of a group are equal.
-_Groups = list[list[_Size]]
-
-
-def require_steady_shapes(program: PureProgram, carry_count: int) -> None:
-    """Each carry and each output must keep its shape, at least if all unknown sizes are equal."""
-    before, after = program.arg_specs[:carry_count], program.output_specs
-    is_steady = all(x.shape.rank is not None for x in after) and all(
-        new.shape.is_subtype_of(old.shape) for old, new in zip(before, after)
-    )
-    if is_steady and not _is_static(program):
-        is_steady = _holds(program, carry_count, [list(_unknown_sizes(program))])
-    if not is_steady:
-        raise LeftAlone("what it carries or collects may change its shape from step to step")
-
-
-def run_time_check(
+def required_equalities(
     program: PureProgram, carry_count: int, args: Tensors, captured: Tensors
-) -> tf.Tensor | None:
-    """An int32 that is 1 if the shapes are sure to hold and else 0, or None if they always do.
+) -> list[tuple[Extent, Extent]]:
+    """The pairs of extents that must be equal for each carry and each output to keep its shape.
 
-    `program` has passed `require_steady_shapes`. A stack of rows may stand for an argument.
+    A stack of rows may stand for an argument.
+
+    Raises:
+        LeftAlone: if the shapes depend on more than those of the inputs.
     """
-    if _is_static(program):
-        return None
-    inputs = [*args, *captured]
-    sizes = [size for size in _unknown_sizes(program) if size.position < len(inputs)]
-    proven = _provably_equal(sizes, inputs)
+    before, after = program.arg_specs[:carry_count], program.output_specs
+    if any(x.shape.rank is None for x in after) or not all(
+        new.shape.is_subtype_of(old.shape) for old, new in zip(before, after)
+    ):
+        raise LeftAlone(_UNSTEADY)
+    if all(x.shape.is_fully_defined() for x in after):
+        return []
+    graph, outer = detached_graph("shapes"), _OuterLengths([*args, *captured])
+    with graph.as_default():
+        inputs = [
+            [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+            for specs in (program.arg_specs, program.captured_specs, program.state_specs)
+        ]
+        results, _ = program(inputs[0], inputs[1], inputs[2], first_run=False)
+    pairs = [*zip(inputs[0], args), *zip(inputs[1], captured)]
+    given = {id(x): outer.dims(source, x.shape) for x, source in pairs if x.shape.rank is not None}
+    values = ShapeValues()
+    for x, source in zip(inputs[1], captured):
+        if x.dtype in (tf.int32, tf.int64) and x.shape.rank == 0:  # Most often the batch size.
+            values.give(x, np.array(outer.length(source, None)))
+    known = Inference(graph.get_operations(), (), given, values)
+    equal: list[tuple[Extent, Extent]] = []
 
-    def holds(parts: Sequence[_Groups]) -> bool:
-        groups = [list(itertools.chain(*part)) for part in parts]
-        # In one order, a slice up to another size may happen to take everything.
-        return all(_holds(program, carry_count, order) for order in (groups, groups[::-1]))
+    def from_outside(unknown: Unknown) -> Extent:
+        if unknown.tensor is None or unknown.extent in outer.lengths.values():
+            return unknown.rebuilt(lambda part: part.substituted(from_outside))
+        if not unknown.likely:
+            raise LeftAlone(f"{_UNSTEADY}, after its op {unknown.tensor.op.type}")
+        first, *others = (own.substituted(from_outside) for own in unknown.likely)
+        equal.extend((first, other) for other in others)
+        return first
 
-    differences = [
-        tf.abs(size.of(inputs[size.position]) - first.of(inputs[first.position]))
-        for (first, *_), *others in _finest_parts(proven, holds)
-        for size, *_ in others
-    ]
-    # Integer ops only, so that the planner can work the result out from shapes.
-    return tf.cast(1 - tf.minimum(tf.add_n(differences), 1), tf.int32) if differences else None
+    shapes = [[n.substituted(from_outside) for n in known.dims(y)] for y in results]
+    for old, new in zip(inputs[0][:carry_count], shapes):
+        equal += zip(known.dims(old), new)
+    if not all(extents.assume_equal(*pair) for pair in equal):
+        raise LeftAlone(_UNSTEADY)
+    return [(a, b) for a, b in dict.fromkeys(equal) if a != b]
+
+
+def run_time_check(equal: Sequence[tuple[Extent, Extent]]) -> tf.Tensor | None:
+    """An int32 that is 1 if the shapes hold and else 0, or None if they always do."""
+    lengths = Lengths([extent for pair in equal for extent in pair], {})
+    differences = [tf.abs(lengths.exact(a) - lengths.exact(b)) for a, b in equal]
+    # Integer ops only, so that the result is an extent too.
+    return 1 - tf.minimum(tf.add_n(differences), 1) if differences else None
 
 
 def has_rows_of(tensor: tf.Tensor, batch: tf.Tensor) -> bool:
     """Whether the graph shows that each unknown size of `tensor` is the length of `batch`."""
-    rank = len(tensor.shape)
-    unknown = [_Size(1, axis) for axis in range(-rank, 0) if tensor.shape[axis] is None]
-    rows = _Size(0, -batch.shape.rank)
-    return not unknown or len(_provably_equal([rows, *unknown], [batch, tensor])) == 1
+    unknown = [axis for axis, size in enumerate(tensor.shape) if size is None]
+    outer = _OuterLengths([batch, tensor] if unknown else [])
+    return all(outer.length(tensor, axis) == outer.length(batch, 0) for axis in unknown)
 
 
-def _is_static(program: PureProgram) -> bool:
-    return all(x.shape.is_fully_defined() for x in program.output_specs)
+class _OuterLengths:
+    """Gives the lengths of some tensors one unknown where the graph shows them to be equal."""
 
+    def __init__(self, tensors: Tensors) -> None:
+        self._known = Inference(_shaping_ops([*filter(tf.is_symbolic_tensor, tensors)]))
+        self.lengths: dict[Hashable, Extent] = {}
 
-def _specs(program: PureProgram) -> list[tf.TensorSpec]:
-    return [*program.arg_specs, *program.captured_specs, *program.state_specs]
-
-
-def _unknown_sizes(program: PureProgram) -> Iterator[_Size]:
-    captured = range(len(program.arg_specs), len(_specs(program)) - len(program.state_specs))
-    for position, spec in enumerate(_specs(program)):
-        if position in captured and spec.dtype in (tf.int32, tf.int64) and spec.shape.rank == 0:
-            yield _Size(position, None)
-        for axis in range(-(spec.shape.rank or 0), 0):
-            if spec.shape[axis] is None:
-                yield _Size(position, axis)
-
-
-def _holds(program: PureProgram, carry_count: int, groups: _Groups) -> bool:
-    """Whether the shapes hold if each group has a size of its own."""
-    numbers = {size: _ODD_SIZE + 2 * i**2 for i, group in enumerate(groups) for size in group}
-
-    def example(position: int, spec: tf.TensorSpec) -> tf.Tensor:
-        if (value := numbers.get(_Size(position, None))) is not None:
-            return tf.constant(value, spec.dtype)
-        axes = range(-(spec.shape.rank or 0), 0)
-        shape = [numbers.get(_Size(position, axis), spec.shape[axis]) for axis in axes]
-        return tf.compat.v1.placeholder(spec.dtype, shape or spec.shape)
-
-    with detached_graph("shapes").as_default():
-        inputs = itertools.starmap(example, enumerate(_specs(program)))
-        args, captured, state = (
-            list(itertools.islice(inputs, len(specs)))
-            for specs in (program.arg_specs, program.captured_specs, program.state_specs)
+    def dims(self, tensor: tf.Tensor, shape: tf.TensorShape) -> tuple[Extent, ...]:
+        """Those of its last axes, so that they are the same in a row and in the stack of rows."""
+        return tuple(
+            self.length(tensor, axis) if size is None else Extent(size)
+            for axis, size in enumerate(shape, -shape.rank)
         )
-        try:
-            results, _ = program(args, captured, state, first_run=False)
-        except ValueError:  # Some unknown size cannot be just any number.
-            return False
-    return all(x.shape.is_fully_defined() for x in results) and all(
-        new.shape == old.shape for old, new in zip(args[:carry_count], results)
-    )
 
-
-def _provably_equal(sizes: list[_Size], inputs: Tensors) -> _Groups:
-    traced = [x for size in sizes if tf.is_symbolic_tensor(x := inputs[size.position])]
-    inference = Inference(_shaping_ops(traced), lambda op: RULES.get(op.type))
-
-    def extent(size: _Size) -> Hashable:
-        tensor = inputs[size.position]
-        if not tf.is_symbolic_tensor(tensor):
-            return size
-        if size.axis is None:
-            return size if (value := inference.known_value(tensor)) is None else value.item()
-        return size if (dims := inference.exact_dims(tensor)) is None else dims[size.axis]
-
-    groups: dict[Hashable, list[_Size]] = {}
-    for size in sizes:
-        groups.setdefault(extent(size), []).append(size)
-    return list(groups.values())
+    def length(self, tensor: tf.Tensor, axis: int | None) -> Extent:
+        """With no `axis`, its value."""
+        key: Hashable = id(tensor), axis
+        if tf.is_symbolic_tensor(tensor):
+            found = (
+                self._known.known_value(tensor) if axis is None else self._known.exact_dims(tensor)
+            )
+            key = key if found is None else np.asarray(found, object).item(axis or 0)
+        return self.lengths.setdefault(key, extents.of_axis(tensor, axis))
 
 
 def _shaping_ops(tensors: Tensors) -> list[tf.Operation]:
@@ -163,19 +123,3 @@ def _shaping_ops(tensors: Tensors) -> list[tf.Operation]:
             pending += x.op.inputs
     graphs = dict.fromkeys(x.graph for x in tensors)
     return [op for graph in graphs for op in graph.get_operations() if op in found]
-
-
-def _finest_parts(groups: _Groups, holds: Callable[[Sequence[_Groups]], bool]) -> list[_Groups]:
-    """Splits `groups` into parts that `holds` accepts. It is known to accept them all in one."""
-    apart = [[group] for group in groups]
-    if len(groups) < 2 or holds(apart):
-        return apart
-    parts: list[_Groups] = []
-    rest = groups
-    subsets = (itertools.combinations(groups, count) for count in range(1, len(groups) // 2 + 1))
-    for subset in itertools.islice(itertools.chain(*subsets), costs.MOST_SHAPE_TRIALS):
-        others = [group for group in rest if group not in subset]
-        is_new = others and len(others) == len(rest) - len(subset)
-        if is_new and holds([*parts, list(subset), others]):
-            parts, rest = [*parts, list(subset)], others
-    return [*parts, rest]

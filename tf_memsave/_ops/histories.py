@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from tf_memsave._tf import internals, operations, traits
-from tf_memsave._tf.traits import Trait
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
+from tf_memsave._tf import internals, operations
 
 # Stands for a dimension that nothing tells. Plans depend on it little, bytes do.
 NOMINAL_LENGTH = 32

@@ -1,4 +1,4 @@
-"""The rule for noise, such as dropout's: a chunk gets the very numbers of the whole draw.
+"""Noise, such as dropout's: a chunk gets the very numbers of the whole draw.
 
 Philox makes four numbers from each value of a counter, so any of them can be drawn by themselves.
 A chunk's numbers lie in runs: one for each position of the axes before the one that is cut.
@@ -13,10 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_memsave import _target
-from tf_memsave._analysis.axes import Axes, Chunk, NoRule
-from tf_memsave._analysis.inference import Inference
-from tf_memsave._analysis.rules import philox
-from tf_memsave._analysis.rules.philox import PER_COUNT
+from tf_memsave._ops import philox
+from tf_memsave._ops.axes import Axes, Chunk, Known, NoRule
+from tf_memsave._ops.philox import PER_COUNT
+from tf_memsave._ops.record import Record, as_spelled
 from tf_memsave._tf import internals, placement
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.shapes import known as static
@@ -45,7 +45,7 @@ class _Runs(NamedTuple):
 _Method: TypeAlias = Callable[[_Generator, tf.Tensor, tf.Tensor, _Runs], tf.Tensor]
 
 
-def _noise(op: tf.Operation, known: Inference) -> Axes:
+def _noise(op: tf.Operation, known: Known) -> Axes:
     dims, [algorithm] = known.value(op.inputs[0]), known.ints(op.inputs[3])
     generator = _Generator(op.type, algorithm, op.outputs[0].dtype)
     # Such a counter starts with a word of zeros, so adding to that word never carries.
@@ -57,7 +57,7 @@ def _noise(op: tf.Operation, known: Inference) -> Axes:
     def emit(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
         [cut] = chunk.split.outputs.values()
         count = math.prod(chunk.dims[: cut.axis]) * chunk.evaluate(cut.outer)
-        width = math.prod(chunk.dims[cut.axis + 1 :]) * chunk.evaluate(cut.inner)
+        width = math.prod(chunk.dims[cut.axis + 1 :])
         runs = _Runs(count, chunk.length, width, chunk.start, chunk.size)
         is_one_launch = static(count) == 1 and not internals.in_xla_context()
         saves_launches = _target.device().is_gpu and has_formula and not is_one_launch
@@ -131,4 +131,11 @@ def _is_exact(method: _Method, generator: _Generator, device: str, is_compiled: 
         return np.array_equal(whole.numpy()[:, 133:142].ravel(), part.numpy().ravel())
 
 
-RULES = dict.fromkeys(["StatelessRandomNormalV2", _UNIFORM], _noise)
+RECORDS = {
+    f"StatelessRandomNormalV2 {_UNIFORM}": Record(axes=_noise, shape=as_spelled),
+    """RandomStandardNormal RandomUniform RandomUniformInt StatelessRandomNormal
+    StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformIntV2
+    StatelessTruncatedNormal StatelessTruncatedNormalV2 TruncatedNormal""": Record(
+        shape=as_spelled
+    ),
+}

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
-from tf_memsave._analysis import extents
-from tf_memsave._analysis.extents import ONE, Extent
+from tf_memsave._ops import extents
+from tf_memsave._ops.extents import ONE, Extent
 from tf_memsave._tf.aliases import Index, Tensors
 
 Dims: TypeAlias = tuple[Extent, ...]
@@ -19,46 +19,51 @@ class NoRule(Exception):
     """Nothing can be proved about this op, so it runs whole."""
 
 
-class Cut(NamedTuple):
-    """Where the chunked positions lie in a tensor.
+class Known(Protocol):
+    """What a rule may ask about its op's inputs. Each raises `NoRule` if it is not known."""
 
-    A reshape may have merged them with other axes: `axis` is then outer x positions x inner.
-    `kept` is how many of them the tensor has, if a slice has dropped a few at the ends, and
-    `skipped` how many of those were at the start.
+    def dims(self, tensor: tf.Tensor) -> Dims: ...
+
+    def rank(self, tensor: tf.Tensor) -> int: ...
+
+    def value(self, tensor: tf.Tensor) -> Dims: ...
+
+    def ints(self, tensor: tf.Tensor) -> list[int]: ...
+
+
+class Cut(NamedTuple):
+    """Where a region's positions lie in a tensor.
+
+    Along `axis` come `outer` blocks, if a reshape has merged others into it. In each, a position
+    has `inner` rows. Any rows that are left over at the end are the *excess*.
     """
 
     axis: int
     outer: Extent = ONE
     inner: Extent = ONE
-    kept: Extent | None = None
-    skipped: int = 0
+
+    def rows(self, dims: Dims) -> Extent:
+        """Those of one block, in a tensor of `dims`."""
+        return dims[self.axis].assumed // self.outer.assumed
 
 
 class Window(NamedTuple):
-    """How an op that slides along an axis relates its tensors there. It moves in steps.
+    """An op that slides along an axis in steps, so that it gives a shorter result on fewer rows.
 
     Attributes:
       inputs: The rows that each input has for a step, by its index.
-      output: The same for its one output, or None if that is a sum over the steps.
-      reach: Given this many steps more on each side, the op is right whatever it pads with.
-      summed: For a sum, the input that has a term for each of its rows.
+      output: The same for its one output.
+      reach: How many steps at the start and at the end come out wrong where the axis was cut, as
+        when the op pads there. It is negative where the op drops rows.
+      summed: If the output is a sum over the steps, the input that has a term for each row.
+      only_moves: Whether it is a slice or the gradient of one.
     """
 
     inputs: Mapping[int, int]
-    output: int | None
-    reach: int = 0
+    output: int = 1
+    reach: tuple[int, int] = (0, 0)
     summed: int | None = None
-
-    def split(self, cut: Cut, rows: int) -> "Split | None":
-        """The split in which a tensor that has `rows` for a step has `cut`."""
-        steps = cut.inner.over(Extent(rows))
-        if steps is None or steps.static is None or cut.outer != ONE or cut.kept:
-            return None
-        sides = self.inputs, {} if self.output is None else {0: self.output}
-        inputs, outputs = (
-            {i: Cut(cut.axis, inner=steps * Extent(n)) for i, n in side.items()} for side in sides
-        )
-        return Split(None, inputs, outputs, self)
+    only_moves: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,20 +86,22 @@ class Split:
             return self.inputs[index].inner.factor // rows
         return math.gcd(*(c.inner.factor for c in (*self.inputs.values(), *self.outputs.values())))
 
-    @property
-    def shortened(self) -> Cut | None:
-        """The cut of its shortest tensor, if that lacks a few positions."""
-        return next((c for c in (*self.inputs.values(), *self.outputs.values()) if c.kept), None)
+    def divided(self, parts: int) -> "Split":
+        """The same with each position cut into `parts`."""
+        inputs, outputs = (
+            {i: cut._replace(inner=cut.inner // parts) for i, cut in side.items()}
+            for side in (self.inputs, self.outputs)
+        )
+        return Split(self.label, inputs, outputs, self.window)
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """The positions from `start` to `start + size`, of `length`, as one op sees them.
+    """The rows from `start` to `start + size`, of `length`, in an op's result or else its input.
 
     Attributes:
       dims: The shape that the op's first output has on this chunk.
       evaluate: Computes an extent.
-      skipped: The positions that a slice drops at the start of this chunk.
     """
 
     start: Index
@@ -103,7 +110,6 @@ class Chunk:
     split: Split
     dims: list[Index]
     evaluate: Callable[[Extent], Index]
-    skipped: int = 0
 
 
 class Pieces(NamedTuple):
@@ -133,9 +139,7 @@ class Axes:
       fixed: Labels along which the op mixes positions, although their extent passes through.
       sums: Whether splitting a label that the output lacks gives terms that add up to it.
       positional: Labels along which `emit` needs to know the positions.
-      shortened: Labels along which one side lacks a few positions of the other, each with how many
-        of those are at the start.
-      windows: The axes, by their number in each tensor, along which it can run on strips.
+      windows: Labels along which it slides, so that their extents differ.
       dims: The extents of the one output, where the labels do not tell them.
       shape_input: The input that spells the output's shape.
       reshapes: Whether the op only gives its first input another shape.
@@ -154,8 +158,7 @@ class Axes:
     fixed: Collection[Hashable] = ()
     sums: bool = False
     positional: Collection[Hashable] = ()
-    shortened: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
-    windows: Mapping[int, Window] = dataclasses.field(default_factory=dict)
+    windows: Mapping[Hashable, Window] = dataclasses.field(default_factory=dict)
     dims: Sequence[Extent | None] | None = None
     shape_input: int | None = None
     reshapes: bool = False
@@ -167,23 +170,43 @@ class Axes:
     forward: tf.Operation | None = None
     partners: Sequence[tf.Operation] = ()
 
-    def split(self, labels: Labels, cut: Cut) -> Split | None:
-        """The split in which the tensor with these `labels` has `cut`."""
-        label = labels[cut.axis]
+    def split(self, index: int, is_output: bool, cut: Cut) -> Split | None:
+        """The split in which the input or output of this `index` has `cut`."""
+        label = (self.outputs if is_output else self.inputs)[index][cut.axis]
         if label is None or label in self.fixed or not self.is_possible():
             return None
-        if label in self.positional and (cut.outer, cut.inner) != (ONE, ONE):
+        window, step = self.windows.get(label), cut.inner
+        if cut.outer != ONE and (window or label in self.positional):
             return None
+        if window is not None:
+            steps = step.over(Extent(window.output if is_output else window.inputs[index]))
+            if steps is None or steps.static is None:
+                return None
+            step = steps
+        split = self.along(label, cut.outer, step)
+        return split if len(split.outputs) == len(self.outputs) or self.sums else None
+
+    def along(self, label: Hashable, outer: Extent = ONE, step: Extent = ONE) -> Split:
+        """The split of `label` in which a position has `step` rows, or steps of a window."""
+        window = self.windows.get(label)
+        rows = (window.inputs, {0: window.output}) if window else ({}, {})
         inputs, outputs = (
             {
-                i: cut._replace(axis=list(own).index(label))
+                i: Cut(list(own).index(label), outer, step * for_a_step.get(i, 1))
                 for i, own in side.items()
                 if label in own
             }
-            for side in (self.inputs, self.outputs)
+            for side, for_a_step in zip((self.inputs, self.outputs), rows)
         )
-        is_complete = len(outputs) == len(self.outputs) or self.sums
-        return Split(label, inputs, outputs) if is_complete else None
+        return Split(label, inputs, outputs, window)
+
+
+def reach_of(rows: Sequence[Extent], rows_of_a_step: int = 1) -> tuple[int, int] | None:
+    """The steps that cover so many `rows` at each end, if those have a bound."""
+    before, after = (extents.bounds(extent.assumed)[1] for extent in rows)
+    if math.inf in (before, after):
+        return None
+    return math.ceil(before / rows_of_a_step), math.ceil(after / rows_of_a_step)
 
 
 def restacked(cut: Cut, before: int, after: int) -> Cut | None:
@@ -192,11 +215,13 @@ def restacked(cut: Cut, before: int, after: int) -> Cut | None:
     return None if outer is None else cut._replace(outer=outer * Extent(after))
 
 
-def reshaped(cut: Cut, length: Extent, before: Dims, after: Dims) -> Cut | None:
-    """Where `length` positions lie once a tensor has another shape, if they lie along one axis."""
-    earlier = extents.product(before[: cut.axis]) * cut.outer
+def reshaped(cut: Cut, before: Dims, after: Dims) -> Cut | None:
+    """Where the positions lie once a tensor has another shape, if they lie along one axis."""
+    blocks = extents.product([*before[: cut.axis], cut.outer]).assumed
+    position = extents.product([cut.inner, *before[cut.axis + 1 :]]).assumed
     for axis, extent in enumerate(after):
-        outer = earlier.over(extents.product(after[:axis]))
-        if outer is not None and (inner := extent.over(outer * (cut.kept or length))) is not None:
-            return cut._replace(axis=axis, outer=outer, inner=inner)
+        outer = blocks.over(extents.product(after[:axis]).assumed)
+        inner = position.over(extents.product(after[axis + 1 :]).assumed)
+        if outer and inner and extent.over(outer) not in (None, ONE):
+            return Cut(axis, outer, inner)
     return None

@@ -7,23 +7,29 @@
 """
 
 import dataclasses
+import enum
 
 import tensorflow as tf
 
 from tf_memsave import _target
-from tf_memsave._analysis.axes import Chunk
-from tf_memsave._tf import cloning, internals, traits
+from tf_memsave._ops.axes import Chunk
+from tf_memsave._ops.sliding import has_channels_first
+from tf_memsave._tf import cloning, internals
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.shapes import dimensions, known, maximum
-from tf_memsave._tf.traits import Trait
 
 
-def on_chunk(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
-    is_filter_gradient = traits.has(op, Trait.CONVOLUTION_FILTER_GRADIENT)
-    kernel = op.outputs[0].shape if is_filter_gradient else op.inputs[1].shape
+class Role(enum.Enum):
+    FORWARD = enum.auto()
+    INPUT_GRADIENT = enum.auto()
+    FILTER_GRADIENT = enum.auto()
+
+
+def on_chunk(role: Role, op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
+    kernel = op.outputs[0].shape if role is Role.FILTER_GRADIENT else op.inputs[1].shape
     if kernel.is_fully_defined() and not _target.device().is_gpu:
         if internals.in_xla_context():
-            return [_Convolution.of(op, kernel).as_forward(op, inputs, chunk.dims)]
+            return [_Convolution.of(op, kernel).as_forward(role, op, inputs, chunk.dims)]
         if _may_meet_reference_kernel(op, known(chunk.dims[0])):
             return [_Convolution.of(op, kernel).as_volume(op, *inputs)]
     return cloning.clone(op, inputs, op.name, same_shapes=False).outputs
@@ -33,10 +39,6 @@ def _may_meet_reference_kernel(op: tf.Operation, images: int | None) -> bool:
     is_plain = op.type == "Conv2D" and op.inputs[0].shape[-1:] == op.inputs[1].shape[-2:-1]
     is_for_onednn = internals.uses_onednn() and op.outputs[0].dtype == tf.float32
     return is_plain and is_for_onednn and images in (1, None) and not has_channels_first(op)
-
-
-def has_channels_first(op: tf.Operation) -> bool:
-    return op.get_attr("data_format").startswith(b"NC")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,15 +75,17 @@ class _Convolution:
         volumes, kernel = tf.expand_dims(images, 1), tf.expand_dims(kernel, 0)
         return tf.squeeze(tf.nn.conv3d(volumes, kernel, strides, padding, dilations=dilations), 1)
 
-    def as_forward(self, op: tf.Operation, inputs: Tensors, dims: list[Index]) -> tf.Tensor:
+    def as_forward(
+        self, role: Role, op: tf.Operation, inputs: Tensors, dims: list[Index]
+    ) -> tf.Tensor:
         """The result of `op`, which is this convolution or a gradient of it. `dims` are its own."""
         rank = len(self.kernel)
         order = [0, *range(2, rank), 1] if has_channels_first(op) else [*range(rank)]
-        if traits.has(op, Trait.CONVOLUTION_FILTER_GRADIENT):
+        if role is Role.FILTER_GRADIENT:
             images, gradient = (tf.transpose(inputs[i], order) for i in (0, 2))
             return tf.reshape(self._filter_gradient(images, gradient), dims)
         kernel, dims = tf.reshape(inputs[1], self.kernel), [dims[i] for i in order]
-        if traits.has(op, Trait.CONVOLUTION):
+        if role is Role.FORWARD:
             images = tf.transpose(inputs[0], order)
             images = _padded(images, self._pads(dimensions(images), dims))
             result = _convolved(images, kernel, self.strides, self.dilations)

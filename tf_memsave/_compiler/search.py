@@ -1,0 +1,117 @@
+"""Finds the best plan of a captured graph, with chunks or without. It touches no graph."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+
+from tf_memsave._analysis.capture import Analysis
+from tf_memsave._analysis.tolerance import leaving_alone
+from tf_memsave._compiler.goals import Candidate, EveryBatch, Goal
+from tf_memsave._compiler.options import StepOptions
+from tf_memsave._compiler.outcome import guessed_size
+from tf_memsave._compiler.suppositions import Suppositions
+from tf_memsave._schedule import costs
+from tf_memsave._tf import internals
+from tf_memsave._tiling.regions import Along, ChunkedRegion, RegionFinder
+from tf_memsave._tiling.tiler import Tiler
+
+
+def search(analysis: Analysis, options: StepOptions) -> Candidate:
+    first = analysis.capture({})
+    as_seen = Goal(analysis, first, options)
+    if not first.shapes.inputs:
+        return _best(as_seen)
+    supposed = Suppositions.of(first.shapes, analysis.notes)
+    if options.budget and not any(guessed_size(first, flow) for flow in first.dataflows):
+        return _for_every_batch(analysis, options, supposed)
+    if not (first.shapes.has_unknown_length and options.may_chunk):
+        return _best(as_seen)
+    # A short batch is just one chunk. Without chunks, the shapes that were seen are the best guess.
+    plain = as_seen.plan()
+    found = _best(Goal(analysis, analysis.capture(supposed.at(supposed.planned)), options))
+    return found if found.tiling else plain
+
+
+def _for_every_batch(analysis: Analysis, options: StepOptions, large: Suppositions) -> Candidate:
+    """A plan for large inputs leaves weights whole, which may be too much for those seen."""
+
+    def best_for(supposed: Suppositions) -> Candidate:
+        captured = analysis.capture(supposed.at(supposed.planned))
+        return _best(EveryBatch(analysis, captured, options, supposed))
+
+    found = best_for(large)
+    if not large.are_seen or large.planned == 1 or all(own.fits(1) for own in found.budgets):
+        return found
+    other = best_for(large.as_seen())
+    if other.need(large.at(large.likely)) < found.need(large.at(large.likely)):
+        return other
+    analysis.capture(large.at(large.planned))  # It sets the loops' requests again.
+    return found
+
+
+def _best(goal: Goal) -> Candidate:
+    plain = goal.plan()
+    # A tape around the step will differentiate it, and chunks have no gradient.
+    if goal.options.may_chunk and not internals.is_any_tape_active() and plain.outcomes:
+        with leaving_alone(f'the graph "{goal.analysis.notes.graph.name}"'):
+            return _TileSearch(goal, plain).run() if goal.may_gain(plain) else plain
+    return plain
+
+
+class _TileSearch:
+    def __init__(self, goal: Goal, plain: Candidate) -> None:
+        self._goal, self._plain, self._best = goal, plain, plain
+        self._tiler = Tiler(goal.analysis, goal.captured, goal.options.budget is not None)
+
+    def run(self) -> Candidate:
+        reasons, tried = [], set()
+        for finder in self._finders():
+            regions = finder.regions(self._tiler.seeds)
+            key = (
+                frozenset((own.axis, *own.splits) for own in regions),
+                finder.count_large(self._tiler.seeds),
+            )
+            if key not in tried:
+                tried.add(key)
+                reasons.append(self._try(finder, regions))
+        if self._best.tiling or not reasons:
+            return self._best
+        outcomes = [
+            dataclasses.replace(own, why_no_chunks=reasons[0]) for own in self._plain.outcomes
+        ]
+        return self._plain._replace(outcomes=outcomes)
+
+    def _finders(self) -> Iterator[RegionFinder]:
+        """Each is asked for only if the best so far leaves something to gain."""
+        goal, tiler = self._goal, self._tiler
+        attempts = [(share, Along.ANY) for share in costs.LARGE_SHARES]
+        attempts += [(share, Along.BATCH) for share in costs.BATCH_SHARES]
+        attempts += [(share, Along.SIDES) for share in costs.STRIP_SHARES]
+        tried = set()
+        for share, along in attempts if tiler.seeds else ():
+            if not goal.may_gain(self._best):
+                return
+            is_needed = goal.is_missed(self._best) or goal.is_slow(self._best)
+            if along is Along.SIDES and not (is_needed or tiler.has_large_rows):
+                continue
+            finder = tiler.finder(share, along)
+            if (key := (finder.count_large(tiler.seeds), along)) not in tried:
+                tried.add(key)
+                yield finder
+
+    def _try(self, finder: RegionFinder, regions: Collection[ChunkedRegion]) -> str | None:
+        """Returns why they are passed over, if they are."""
+        goal, tiler = self._goal, self._tiler
+        tiling = tiler.tiling(finder, regions, offers_whole=goal.may_leave_regions_whole)
+        if objection := tiler.objection(tiling, self._best.peak):
+            return objection
+        found = goal.plan(tiling, self._plain)
+        chosen = {r: a for outcome in found.outcomes for r, a in outcome.allowances.items()}
+        tiles = tiling.tiles.items()
+        chunked = [r for r, (*_, own) in tiles if chosen.get(own, own.default).setting is not None]
+        if len(chunked) < len(tiles):  # The others are faster whole, and there is room for that.
+            tiling = tiler.tiling(finder, chunked)
+            found = goal.plan(tiling, self._plain) if tiling.sweeps else self._plain
+        if not goal.prefers(found, self._best):
+            return "they would save too little for the time that they take"
+        self._best = found
+        return None

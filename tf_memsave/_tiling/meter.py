@@ -1,0 +1,265 @@
+"""Works out what the sweeps of a region take, at any shapes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import tensorflow as tf
+
+from tf_memsave._analysis.shapes import Shapes
+from tf_memsave._ops import table
+from tf_memsave._ops.axes import Cut, Pieces, Split
+from tf_memsave._schedule import costs
+from tf_memsave._schedule.devices import Device
+from tf_memsave._schedule.steps import memory
+from tf_memsave._schedule.steps.dataflow import Kind, Node, Value
+from tf_memsave._tiling.graph import StepGraph
+from tf_memsave._tiling.margins import OWNED, Margin, Margins
+from tf_memsave._tiling.sizing import ChunkSizes
+from tf_memsave._tiling.sweeps import ChunkSweep
+
+_ALIGNMENT = 64
+
+
+def kernels_of(nodes: Iterable[Node], device: Device, is_compiled: bool) -> int:
+    """XLA fuses pointwise and small ops into the others. The host works out shapes itself."""
+    if is_compiled:
+        least = 2 * device.launch_seconds
+        return sum(node.kind in (Kind.PRODUCT, Kind.OTHER) and node.cost > least for node in nodes)
+    results = (node.op.outputs for node in nodes if node.cost)
+    return sum(any(y.dtype.is_floating or y.dtype.is_bool for y in own) for own in results)
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionMeter:
+    """The nodes of `graph` are sized for the shapes that are `planned`."""
+
+    graph: StepGraph
+    sweeps: Sequence[ChunkSweep]
+    planned: Shapes
+    device: Device
+    swaps: bool
+    is_compiled: bool
+
+    @functools.cached_property
+    def margins(self) -> dict[ChunkSweep, Margins]:
+        return {sweep: Margins(self.graph, sweep) for sweep in self.sweeps}
+
+    @functools.cached_property
+    def launches(self) -> int:
+        """Those of one chunk, in all sweeps."""
+        nodes = (self.graph.nodes[op] for sweep in self.sweeps for op in sweep.ops)
+        trips = costs.LAUNCHES_OF_A_TRIP * len(self.sweeps)
+        return kernels_of(nodes, self.device, self.is_compiled) + trips
+
+    def sizes(self, shapes: Shapes) -> ChunkSizes:
+        return _Reading(self, shapes).sizes()
+
+
+class _Reading:
+    def __init__(self, meter: RegionMeter, shapes: Shapes) -> None:
+        self.meter, self.graph, self.shapes, self.device = meter, meter.graph, shapes, meter.device
+        self.region, self.swaps = meter.sweeps[0].region, meter.swaps
+        self.positions = max(self.region.positions(shapes), 1)
+        ops = dict.fromkeys(op for sweep in meter.sweeps for op in sweep.ops)
+        self.nodes = {op: self._resized(self.graph.nodes[op]) for op in ops}
+        carriers = {self.graph.carriers[op] for op in ops if op in self.graph.carriers}
+        found = {own: own.sizes(shapes) or own.sizes(meter.planned) for own in carriers}
+        self.kernels = {op: sizes for own, sizes in found.items() for op in own.ops if sizes}
+
+    def _resized(self, node: Node) -> Node:
+        op, shapes, planned = node.op, self.shapes, self.meter.planned
+        if shapes is planned:
+            return node
+        cut = [x for x, _ in self.graph.cuts(op, self.region.splits[op])]
+        growth = max(map(shapes.size, cut)) / max(1, *map(planned.size, cut))
+        launch = min(node.cost, self.device.launch_seconds)
+        return dataclasses.replace(
+            node,
+            outputs=tuple(
+                Value(v.size and shapes.size(y), y) for v, y in zip(node.outputs, op.outputs)
+            ),
+            cost=launch + (node.cost - launch) * growth,
+            scratch=node.scratch and table.scratch_of(op, shapes.of, self.device),
+        )
+
+    def sizes(self) -> ChunkSizes:
+        region, nodes, kernels, sweeps = self.region, self.nodes, self.kernels, self.meter.sweeps
+        positions, device = self.positions, self.device
+        runs = [op for sweep in sweeps for op in sweep.ops]
+        terms = [*map(self._terms, sweeps)]
+        # A chunk's term of a sum, and what a kernel takes whatever its length.
+        fixed = max(max([0, *own]) + sum(own) / 2 for own in terms)
+        fixed += max(map(self._whole_copies, sweeps))
+        fixed += max([0, *(kernels[op].fixed for op in runs if op in kernels)])
+        fixed += max(self._fixed_bytes(op, region.splits[op]) for op in runs)
+        states = sum(kernels[op].checkpoint for s in sweeps for op in s.first_runs)
+        fixed += self.swaps * costs.COPIES_IN_FLIGHT * states
+        whole, margin_cost = float(max(self._peak(own, lambda *_: 1) for own in sweeps)), 0.0
+        if region.has_windows:
+            overhead = costs.STRIP_OVERHEAD if region.has_strips else 1
+            fixed += overhead * max(self._peak(own, self._beyond) for own in sweeps)
+            whole, margin_cost = overhead * whole, sum(map(self._margin_cost, sweeps))
+        once, in_all = (sum(nodes[op].cost for op in own) for own in (nodes, runs))
+        work = sum(max(nodes[op].cost - device.launch_seconds, 0) for op in runs)
+        work *= costs.FUSED_TIME_SHARE if self.meter.is_compiled else 1
+        busy = self.meter.launches * device.busy_kernel_seconds
+        return ChunkSizes(
+            positions=positions,
+            largest=self.shapes.size(region.seed) / positions,
+            per_position=whole / positions,
+            fixed=fixed,
+            checkpoint=0 if self.swaps else states,
+            moved=2 * sum(map(sum, terms)),
+            launches=self.meter.launches,
+            cost=once,
+            busy_chunks=work / busy if busy else math.inf,
+            repeated_cost=in_all - once + sum(map(self._copying_cost, sweeps)),
+            recomputed=self._recomputed_bytes(),
+            margin_cost=margin_cost,
+            margin=positions * margin_cost / (in_all or 1),
+            replay_cost=0.0 if self.swaps else self._replay_cost(sweeps),
+            efficient_share=region.efficient_share(
+                [nodes[op] for op in runs], self.graph, self.shapes
+            ),
+        )
+
+    def _recomputed_bytes(self) -> int:
+        """What the ops of a later sweep read from those that it runs again."""
+        earlier: set[tf.Operation] = set()
+        read: dict[int, int] = {}
+        for sweep in self.meter.sweeps:
+            for op, index in sweep.inner:
+                if op not in earlier and (x := self.graph.inputs[op][index]).op in earlier:
+                    read[id(x)] = self.shapes.size(x)
+            earlier.update(sweep.ops)
+        reserves = {self.graph.carriers[op]: own.reserve for op, own in self.kernels.items()}
+        return sum(read.values()) + int(sum(reserves.values()) * self.positions)
+
+    def _copying_cost(self, sweep: ChunkSweep) -> float:
+        """The time to slice its inputs, to crop its strips and to write its results."""
+        margins, size = self.meter.margins[sweep], self.shapes.size
+        copied = {(id(y), OWNED): size(y) for y in sweep.results if self.region.cut_of(y)}
+        for op in sweep.ops:
+            for index, cut in self.region.splits[op].inputs.items():
+                x, margin = self.graph.inputs[op][index], margins.of_input(op, index)
+                is_cropped = (op, index) not in sweep.inner or margins.of_op[x.op] != margin
+                copies = (is_cropped and not self._is_view(x, cut)) + (margin != margins.of_op[op])
+                copied[id(x), margin] = max(copies * size(x), copied.get((id(x), margin), 0))
+        return self.device.moving(2 * sum(copied.values()))
+
+    def _is_view(self, tensor: tf.Tensor, cut: Cut) -> bool:
+        """TensorFlow takes aligned rows from the front axis without copying them."""
+        shape = self.shapes.of(tensor)
+        is_aligned = math.prod(shape[cut.axis + 1 :]) * tensor.dtype.size % _ALIGNMENT == 0
+        dims = self.graph.known.assumed_dims(tensor)[: cut.axis]
+        return is_aligned and all(n.static == 1 for n in (*dims, cut.outer))
+
+    def _replay_cost(self, sweeps: Sequence[ChunkSweep]) -> float:
+        """Zero unless every sweep that reads the stored states runs from the last chunk back."""
+        graph, cost = self.graph, 0.0
+        for sweep in sweeps:
+            if replayed := sweep.replayed(graph):
+                needed = sweep.needed_by(replayed, graph)
+                is_backward = {op: graph.axes[op].direction < 0 for op in sweep.ops}
+                if not any(is_backward.values()) or any(map(is_backward.get, needed)):
+                    return 0.0
+                cost += sum(self.nodes[op].cost for op in needed)
+        return cost
+
+    def _pieces(self, op: tf.Operation, split: Split) -> Pieces | None:
+        return Pieces.for_split(self.graph.axes[op].pieces, split)
+
+    def _fixed_bytes(self, op: tf.Operation, split: Split) -> int:
+        whole = self._fixed_scratch(op, split)
+        if (pieces := self._pieces(op, split)) is None:
+            return whole
+        # A piece is sliced out, and the kernel copies it.
+        return (pieces.whole_bytes + max(whole, pieces.whole_bytes)) // pieces.parts
+
+    def _fixed_scratch(self, op: tf.Operation, split: Split) -> int:
+        """What its kernel takes on a chunk of no positions, as for copies of the weights."""
+        if not self.nodes[op].scratch or op in self.kernels:
+            return 0
+        sides = (op.inputs, split.inputs), (op.outputs, split.outputs)
+        axes = {id(tensors[i]): cut.axis for tensors, cuts in sides for i, cut in cuts.items()}
+
+        def shape_of(x: tf.Tensor) -> tuple[int, ...]:
+            return tuple(n * (i != axes.get(id(x))) for i, n in enumerate(self.shapes.of(x)))
+
+        return min(table.scratch_of(op, shape_of, self.device), self.nodes[op].scratch)
+
+    def _terms(self, sweep: ChunkSweep) -> list[int]:
+        return [self.shapes.size(t) for t in sweep.results if sweep.region.cut_of(t) is None]
+
+    def _whole_copies(self, sweep: ChunkSweep) -> int:
+        """An `Einsum` also transposes what is not cut, and two of them may run at once."""
+        copies = []
+        for op in (op for op in sweep.ops if op.type == "Einsum"):
+            split = sweep.region.splits[op]
+            if self._pieces(op, split) is not None:
+                continue
+            whole = [x for i, x in enumerate(self.graph.inputs[op]) if i not in split.inputs]
+            whole += [] if split.outputs else op.outputs
+            copies.append(min(self.nodes[op].scratch, sum(map(self.shapes.size, whole))))
+        return sum(sorted(copies)[-2:])
+
+    def _peak(self, sweep: ChunkSweep, share: Callable[[tf.Operation, Margin], float]) -> int:
+        """What the ops of `sweep` take, if `share` of the axis goes with each margin of each op."""
+        graph, region, margins = self.graph, sweep.region, self.meter.margins[sweep]
+        positions = self.positions * share(sweep.ops[0], OWNED)
+        values: dict[object, Value] = {}
+        nodes: list[Node] = []
+        for op in sweep.ops:
+            inputs, split, own = [], region.splits[op], share(op, margins.of_op[op])
+            for index, tensor in enumerate(graph.inputs[op]):
+                cut, margin = split.inputs.get(index), margins.of_input(op, index)
+                key = id(tensor), margin, None if (op, index) in sweep.inner else (cut,)
+                if key not in values:  # All the slices are read at the start.
+                    size = self.shapes.size(tensor) if cut else 0
+                    values[key] = Value(int(size * share(op, margin)), tensor)
+                    nodes.insert(0, Node(None, (), (values[key],)))
+                inputs.append(values[key])
+            node = self.nodes[op]
+            outputs = [
+                Value(int(value.size * own) if region.cut_of(tensor) else 0, tensor)
+                for value, tensor in zip(node.outputs, op.outputs)
+            ]
+            working = int((node.scratch - self._fixed_scratch(op, split)) * own)
+            if split.window is not None:
+                summed = split.window.summed  # That input is copied into a wider strip of zeros.
+                working += 0 if summed is None else int(self.shapes.size(op.inputs[summed]) * own)
+            elif not split.outputs:
+                working = 0
+            if self._pieces(op, split) is not None:  # They are joined at the end.
+                working = max(working, outputs[0].size)
+            if (kernel := self.kernels.get(op)) is not None:
+                working = int(kernel.working * positions)
+                if (forward := graph.axes[op].forward) is None:
+                    values[op] = Value(int(kernel.reserve * positions))
+                    outputs.append(values[op])
+                else:
+                    inputs.append(values[forward])
+            changes = {"inputs": tuple(inputs), "outputs": tuple(outputs), "scratch": working}
+            nodes.append(dataclasses.replace(node, **changes))  # type: ignore[arg-type]
+            for tensor, made in zip(op.outputs, outputs):
+                for margin in sorted(margins.wanted[id(tensor)]):
+                    values[id(tensor), margin, None] = made
+                    if margin != margins.of_op[op] and split.outputs:
+                        crop = Value(int(self.shapes.size(tensor) * share(op, margin)), tensor)
+                        nodes.append(Node(None, (made,), (crop,)))
+                        values[id(tensor), margin, None] = crop
+        return memory.simulate(nodes, ()).peak
+
+    def _margin_cost(self, sweep: ChunkSweep) -> float:
+        margins = self.meter.margins[sweep].of_op
+        return sum(self.nodes[op].cost * self._beyond(op, own) for op, own in margins.items())
+
+    def _beyond(self, op: tf.Operation, margin: Margin) -> float:
+        """The share of the axis that a strip of `op` has besides its own positions."""
+        length, excess = self.shapes.length, 0.0
+        for tensor, cut in self.graph.cuts(op, self.region.splits[op]) if margin.has_excess else ():
+            rows = self.shapes.of(tensor)[cut.axis] / max(length(cut.outer * cut.inner), 1)
+            excess = max(excess, rows - self.positions)
+        return min((float(margin.before + margin.after) + excess) / self.positions, 1.0)
