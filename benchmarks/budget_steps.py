@@ -33,7 +33,7 @@ def build(model, convert=None, xla=False, **options):
         )
         convert = convert | {"memory_budget": tensorflow_steps.budget_named_by(refused.run)}
     training = make_training()
-    traces = _watch_traces(training.model)
+    traces = watch_traces(training.model)
     step = tensorflow_steps.training_step(training, convert, xla)
     step.memory_figures = lambda peak_mib: {
         "budget_mib": parse_budget(convert["memory_budget"]).size / _MIB,
@@ -46,7 +46,7 @@ def _predicted_peak(trace):
     return trace.compiled_peak or max(outcome.plan.peak for outcome in trace.outcomes)
 
 
-def _watch_traces(model):
+def watch_traces(model):
     """The list that the step's traces will join. `inspect` would plan and compile it all again."""
     traces, step = [], model.train_step
 

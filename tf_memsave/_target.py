@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tf_memsave._schedule import devices
 from tf_memsave._schedule.devices import Device
-from tf_memsave._tf import placement
+from tf_memsave._tf import internals, placement
 
 # From a serialized `HloModuleProto` to a serialized `HloProto` with its buffers assigned.
 Compiler: TypeAlias = Callable[[bytes], bytes]
@@ -31,7 +31,11 @@ def planning_for(device: Device, compiler: Compiler | None = None) -> Iterator[N
 def device() -> Device:
     if _named:
         return _named[-1][0]
-    return devices.GPU if placement.accelerator() else devices.CPU
+    if placement.accelerator():
+        return devices.GPU
+    if internals.in_xla_context():
+        return devices.XLA_ON_A_CPU
+    return devices.CPU if internals.uses_onednn() else devices.CPU_WITHOUT_ONEDNN
 
 
 def compiler() -> Compiler | None:

@@ -1,6 +1,7 @@
 """Describes the live ops of a graph to the planner."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
@@ -15,8 +16,9 @@ from tf_memsave._analysis.tolerance import leaving_alone
 from tf_memsave._loops import unknown_shapes
 from tf_memsave._loops.requests import StandIn
 from tf_memsave._loops.stand_ins import ForwardStandIn
-from tf_memsave._ops import histories, table, traits
+from tf_memsave._ops import histories, masking, table, traits
 from tf_memsave._ops.record import Trait
+from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Request
 from tf_memsave._schedule.devices import Device
 from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Node, Value, in_running_order
@@ -121,7 +123,7 @@ class _Describer:
         for node in nodes:
             if _is_gradient_sum(node) and id(node.op.outputs[0]) not in outliving:
                 node.kind = Kind.SUM
-        _keep_what_noise_becomes(nodes)
+        masks = _masks(nodes)
         marked = self._known(map(id, self._notes.marked))
         in_rows = (
             histories.updates_in_rows[op] for op in self._own if op in histories.updates_in_rows
@@ -135,7 +137,15 @@ class _Describer:
         if self._is_compiled and self._device.is_gpu:
             xla_fusions.leave_out_fused(nodes, outlive)
         return Dataflow(
-            nodes, outlive, marked, requests, orders_updates, spared, swappable, self._device
+            nodes,
+            outlive,
+            marked,
+            requests,
+            orders_updates,
+            spared,
+            swappable,
+            self._device,
+            frozenset() if self._is_compiled or self._device.is_gpu else masks,
         )
 
     def _needless_bundles(
@@ -286,21 +296,24 @@ def _is_gradient_sum(node: Node) -> bool:
     return op.type == "AddN" and node.gradient_call is not None and is_free
 
 
-def _keep_what_noise_becomes(nodes: Sequence[Node]) -> None:
-    """Stateful noise cannot be drawn again, so keep a dropout's mask and let the noise go."""
-    readers: dict[Value, list[Node]] = {}
+def _masks(nodes: Sequence[Node]) -> frozenset[Value]:
+    """Those that could be drawn again. Stateful noise cannot, so only its mask is kept."""
+    by_op = {node.op: node for node in nodes}
+    masks: set[Value] = set()
     for node in nodes:
-        for value in node.inputs:
-            readers.setdefault(value, []).append(node)
-    for node in nodes:
-        if not (table.is_random(node.op) and node.op.op_def.is_stateful and node.outputs):
-            continue
-        noise = node.outputs[0]
-        while len(readers.get(noise, ())) == 1:
-            [reader] = readers[noise]
-            if reader.kind is not Kind.ELEMENTWISE or reader.outputs[0].size > noise.size:
-                break
-            if any(v is not noise and v.size >= noise.size for v in reader.inputs):
-                break
-            reader.recomputable = False
-            noise = reader.outputs[0]
+        chain = (
+            [by_op[op] for op in masking.after_draw(node.op, by_op)]
+            if table.is_random(node.op)
+            else []
+        )
+        for own in chain if node.op.op_def.is_stateful else ():
+            own.recomputable = False
+        masks.update(own.outputs[0] for own in chain[-1:] if _can_be_packed(own.outputs[0]))
+    return frozenset(masks)
+
+
+def _can_be_packed(value: Value) -> bool:
+    shape = value.tensor.shape
+    if value.tensor.dtype != tf.bool or value.size < costs.SMALLEST_MASK_TO_PACK or not shape.rank:
+        return False
+    return shape.as_list().count(None) < 2 and math.prod(n or 1 for n in shape) % 8 == 0

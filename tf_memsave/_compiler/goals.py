@@ -66,14 +66,16 @@ class Goal:
         return any(own.is_over_budget for own in found.outcomes)
 
     def is_slow(self, found: Candidate) -> bool:
-        """Whether fitting the budget takes so much time that another way may be faster."""
+        """Whether the budget or the chunks take so much time that another way may be faster."""
         extra = max(own.extra_cost for own in found.outcomes)
-        return found.has_budget and extra > costs.EXTRA_TIME_TO_TRY_CHUNKS * (found.seconds - extra)
+        return bool(found.has_budget or found.tiling) and extra > costs.EXTRA_TIME_TO_TRY_CHUNKS * (
+            found.seconds - extra
+        )
 
     def may_gain(self, found: Candidate) -> bool:
         if found.has_budget:
             return self.is_missed(found) or self.is_slow(found)
-        return found.peak >= costs.SMALLEST_PEAK_TO_CHUNK
+        return found.peak >= costs.SMALLEST_PEAK_TO_CHUNK or self.is_slow(found)
 
     def prefers(self, found: Candidate, best: Candidate) -> bool:
         if not found.has_budget:

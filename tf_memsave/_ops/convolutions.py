@@ -62,7 +62,7 @@ def _filter_of(op: tf.Operation) -> tf.Tensor:
     return op.outputs[0] if "Filter" in op.type else op.inputs[1]
 
 
-def _multiplications(op: tf.Operation, shape_of: ShapeOf, device: Device) -> float:
+def _multiplications(op: tf.Operation, shape_of: ShapeOf) -> float:
     features = shape_of(op.outputs[0] if len(op.inputs) == 2 else op.inputs[2])
     kernel = shape_of(_filter_of(op))
     return math.prod(features) * math.prod(kernel[: -2 if "Depthwise" in op.type else -1])

@@ -78,12 +78,12 @@ def _solve(op: tf.Operation, known: Known) -> Axes:
     return Axes(inputs, {0: [*batch, None, -1]}, fixed, dims=[*[None] * len(batch), length, None])
 
 
-def _of_matrices(op: tf.Operation, shape_of: ShapeOf, device: Device) -> float:
+def _of_matrices(op: tf.Operation, shape_of: ShapeOf) -> float:
     left, result = shape_of(op.inputs[0]), shape_of(op.outputs[0])
     return math.prod(result) * math.prod(left[-2:]) / max(math.prod(result[-2:-1]), 1)
 
 
-def _of_einsum(op: tf.Operation, shape_of: ShapeOf, device: Device) -> float:
+def _of_einsum(op: tf.Operation, shape_of: ShapeOf) -> float:
     terms, _, kept = op.get_attr("equation").decode().partition("->")
     summed: dict[str, int] = {}
     for term, shape in zip(terms.split(","), map(shape_of, op.inputs)):
@@ -93,7 +93,7 @@ def _of_einsum(op: tf.Operation, shape_of: ShapeOf, device: Device) -> float:
     return math.prod(shape_of(op.outputs[0])) * terms_of_a_sum
 
 
-def _of_factors(op: tf.Operation, shape_of: ShapeOf, device: Device) -> float:
+def _of_factors(op: tf.Operation, shape_of: ShapeOf) -> float:
     return math.prod(shape_of(op.inputs[0])) * math.prod(shape_of(op.inputs[-1])[-1:])
 
 

@@ -85,7 +85,7 @@ class Record:
       moves: The inputs whose values it only moves about, so that they may be extents.
       arithmetic: Its results where its inputs hold extents, if those are extents too.
       passes: How many times as long it takes as a plain copy of its tensors.
-      multiplications: How many of a large matrix product's take as long as its own.
+      multiplications: How many it makes, if it is a product.
       scratch: The memory that its kernel touches beyond its inputs and outputs.
     """
 
@@ -97,7 +97,7 @@ class Record:
     moves: slice | Callable[[int], slice] | None = None
     arithmetic: Callable[[tf.Operation, list[np.ndarray]], list[np.ndarray] | None] | None = None
     passes: float = 1
-    multiplications: Callable[[tf.Operation, ShapeOf, Device], float] | None = None
+    multiplications: Callable[[tf.Operation, ShapeOf], float] | None = None
     scratch: Scratch | None = None
 
 

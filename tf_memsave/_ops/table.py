@@ -57,5 +57,7 @@ def seconds_of(op: tf.Operation, traffic: int, shape_of: ShapeOf, device: Device
     """`traffic` is the size of all that the op reads and writes."""
     record = record_of(op)
     passes = device.random_passes if is_random(op) else record.passes
-    products = record.multiplications(op, shape_of, device) if record.multiplications else 0
-    return device.launch_seconds + device.moving(passes * traffic) + device.multiplying(products)
+    products = record.multiplications(op, shape_of) if record.multiplications else 0
+    work = device.moving(passes * traffic) + device.multiplying(products)
+    start = device.launch_seconds + min(device.fork_seconds, work)
+    return start + device.slow_kernels.get(op.type, 1) * work

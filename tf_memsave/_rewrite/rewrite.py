@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from tf_memsave import _target
-from tf_memsave._rewrite import comparisons, fusions
+from tf_memsave._rewrite import bits, comparisons, fusions
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.steps.dataflow import Kind, Node, Origin, Value
 from tf_memsave._schedule.steps.planner import StepPlan
@@ -213,6 +213,16 @@ class _Rewriter:
             for index, new in enumerate(inputs, len(op.inputs) - len(inputs)):
                 if op.inputs[index] is not new:
                     internals.update_input(op, index, new)
+        elif node.inputs and node.inputs[0].is_packed:
+            with self._beside(node), self._graph.name_scope("memsave/unpacked/"):
+                op = tf.identity(inputs[0]).op  # The first op is the one to hold back.
+                self._tensors[node.outputs[0]] = bits.unpack(
+                    op.outputs[0], node.outputs[0].tensor.shape
+                )
+        elif node.origin is Origin.PACKING:
+            with self._beside(node), self._graph.name_scope("memsave/packed/"):
+                op = bits.pack(inputs[0]).op
+            self._tensors[node.outputs[0]] = op.outputs[0]
         elif node.origin.is_copy:
             # A fetch starts with an op on the host, so that it can be held back.
             with self._graph.device(self._host), self._graph.name_scope("memsave/swapped/"):

@@ -84,8 +84,6 @@ FEWEST_VALUES_FOR_A_RUNNING_SUM = 2**12
 
 # A plan must save more than the error of the prediction, or it might make the peak worse.
 WORTHWHILE_SHARE = 0.95
-# With no budget, 1% more time must save this many percent of the peak.
-WEIGHT_OF_TIME = 2
 # Peaks within this factor of each other count as equal.
 NEAR_LOWEST = 1.03
 # The executor's freedom to run ops in parallel may raise the peak this far.
@@ -108,6 +106,8 @@ NEGLIGIBLE_SHARE = 0.005
 CHEAP_PASSES = 24
 # ...and takes no more than this many ops.
 LONGEST_RECIPE = 32
+# A dropout mask of this size is kept as bits. Packing or unpacking it moves it this many times.
+SMALLEST_MASK_TO_PACK, PACKING_PASSES = 2**16, 6
 # Ops that touch nothing above this share of the peak are left to run when they like.
 UNORDERED_SHARE = 1 / 2048
 # Sharing a budget among loops keeps this many partial answers, which bounds its time.

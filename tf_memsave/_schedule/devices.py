@@ -1,6 +1,7 @@
 """The costs that differ between kinds of device. Those that all share are in costs.py."""
 
 import dataclasses
+from collections.abc import Mapping
 
 _MiB = 2**20
 
@@ -13,6 +14,8 @@ class Device:
       bytes_per_second: What a pointwise op reads and writes.
       flops_per_second: The rate of a large matrix product.
       launch_seconds: The time to start an op.
+      fork_seconds: The time to spread an op over the cores and to wait for them all.
+      slow_kernels: By type of op, how many times as long it takes as those three rates say.
       random_passes: Drawing random numbers takes this many times as long as writing them.
       busy_kernel_seconds: Chunks multiply a step's launches only if their kernels take this long.
       efficient_span_bytes: A span of a loop this large repays its launch, and has large products.
@@ -30,6 +33,8 @@ class Device:
     bytes_per_second: float
     flops_per_second: float
     launch_seconds: float
+    fork_seconds: float
+    slow_kernels: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
     random_passes: float
     busy_kernel_seconds: float
     efficient_span_bytes: int
@@ -49,14 +54,23 @@ class Device:
         return 2 * count / self.flops_per_second
 
 
-# Measured. Chunks and blocks should stay in the cache. glibc and oneDNN keep freed blocks for
-# reuse, and at the first step TensorFlow optimises the graph and makes its kernels.
+_SLOW_ON_A_CPU: dict[str, float] = {
+    "SoftmaxCrossEntropyWithLogits": 6,
+    "SparseSoftmaxCrossEntropyWithLogits": 13,
+    "Transpose": 1.6,
+    "UnsortedSegmentSum": 4,
+}
+# With oneDNN, as measured on two cores with AVX-512. Only the ratios decide a plan. Chunks and
+# blocks should stay in the cache. glibc and oneDNN keep freed blocks for reuse, and at the first
+# step TensorFlow optimises the graph and makes its kernels.
 CPU = Device(
     is_gpu=False,
-    bytes_per_second=10e9,
-    flops_per_second=120e9,
+    bytes_per_second=45e9,
+    flops_per_second=300e9,
     launch_seconds=2e-6,
-    random_passes=24,
+    fork_seconds=9e-6,
+    slow_kernels=_SLOW_ON_A_CPU | {"Conv2DBackpropFilter": 1.4, "Einsum": 1.6},
+    random_passes=16,
     busy_kernel_seconds=0,
     efficient_span_bytes=6 * _MiB,
     shortest_kept_span=1,
@@ -69,6 +83,21 @@ CPU = Device(
     auto_runtime_bytes=96 * _MiB,
 )
 
+CPU_WITHOUT_ONEDNN = dataclasses.replace(
+    CPU,
+    slow_kernels=_SLOW_ON_A_CPU
+    | {"BatchMatMulV2": 1.7, "Einsum": 1.8, "MaxPoolGrad": 8, "Transpose": 3}
+    | {"Conv2DBackpropFilter": 2.2, "Conv2DBackpropInput": 1.5},
+)
+# XLA fuses pointwise ops, so that fewer are started and fewer of their results are written.
+XLA_ON_A_CPU = dataclasses.replace(
+    CPU,
+    bytes_per_second=50e9,
+    flops_per_second=200e9,
+    launch_seconds=0.5e-6,
+    fork_seconds=3e-6,
+    slow_kernels={"Conv2DBackpropFilter": 2, "Conv2DBackpropInput": 1.5},
+)
 # Estimated from an A100's data sheet, and not timed. Chunks and blocks must fill the device. The
 # margin of "auto" is for the allocator's fragments, and for cuDNN's workspaces.
 GPU = Device(
@@ -76,6 +105,7 @@ GPU = Device(
     bytes_per_second=1.5e12,
     flops_per_second=60e12,
     launch_seconds=5e-6,
+    fork_seconds=0,
     random_passes=2,
     busy_kernel_seconds=20e-6,
     efficient_span_bytes=64 * _MiB,

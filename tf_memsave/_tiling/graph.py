@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -72,6 +73,11 @@ class StepGraph:
         self._unsplit.update(self.hidden, self.patterns)
         # The step's caller holds these very tensors, so no others can take their place.
         self._unsplit.update(kept)
+
+    @functools.cached_property
+    def has_slides(self) -> bool:
+        windows = (window for axes in self.axes.values() for window in axes.windows.values())
+        return not all(window.only_moves for window in windows)
 
     def source(self, tensor: tf.Tensor) -> tf.Tensor:
         while tensor.op in self.forwarders:

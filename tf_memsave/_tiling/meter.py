@@ -50,7 +50,8 @@ class RegionMeter:
     def launches(self) -> int:
         """Those of one chunk, in all sweeps."""
         nodes = (self.graph.nodes[op] for sweep in self.sweeps for op in sweep.ops)
-        trips = costs.LAUNCHES_OF_A_TRIP * len(self.sweeps)
+        carried = sum(op in self.graph.carriers for sweep in self.sweeps for op in sweep.ops)
+        trips = costs.LAUNCHES_OF_A_TRIP * (len(self.sweeps) + carried)
         return kernels_of(nodes, self.device, self.is_compiled) + trips
 
     def sizes(self, shapes: Shapes) -> ChunkSizes:
@@ -138,7 +139,7 @@ class _Reading:
         return sum(read.values()) + int(sum(reserves.values()) * self.positions)
 
     def _copying_cost(self, sweep: ChunkSweep) -> float:
-        """The time to slice its inputs, to crop its strips and to write its results."""
+        """The time to slice its inputs, to crop or unfold them, and to write its results."""
         margins, size = self.meter.margins[sweep], self.shapes.size
         copied = {(id(y), OWNED): size(y) for y in sweep.results if self.region.cut_of(y)}
         for op in sweep.ops:
@@ -147,7 +148,10 @@ class _Reading:
                 is_cropped = (op, index) not in sweep.inner or margins.of_op[x.op] != margin
                 copies = (is_cropped and not self._is_view(x, cut)) + (margin != margins.of_op[op])
                 copied[id(x), margin] = max(copies * size(x), copied.get((id(x), margin), 0))
-        return self.device.moving(2 * sum(copied.values()))
+        carriers = self.graph.carriers
+        unfolding = (op for op in sweep.ops if op in carriers and op in carriers[op].reads)
+        windows = sum(self.kernels[op].working for op in unfolding) * self.positions
+        return self.device.moving(2 * sum(copied.values()) + windows)
 
     def _is_view(self, tensor: tf.Tensor, cut: Cut) -> bool:
         """TensorFlow takes aligned rows from the front axis without copying them."""

@@ -130,6 +130,8 @@ class RegionFinder:
     def _options(self, seed: tf.Tensor) -> list[ChunkedRegion]:
         dims = self.graph.known.assumed_dims(seed)[: 1 if self._along is Along.BATCH else None]
         axes = [axis for axis, n in enumerate(dims) if 1 < (n.static or 2) <= tf.int32.max]
+        if self._along is Along.SIDES and not self.graph.has_slides:
+            return []
         if self._along is not Along.SIDES:
             return [self._grown(seed, axis, 1) for axis in axes]
         sides = (self._grown(seed, axis, costs.STRIDES_IN_STRIPS) for axis in axes if axis)

@@ -119,8 +119,8 @@ class ChunkSizes(NamedTuple):
         count = math.ceil(self.positions / size)
         levels = Levels.for_chunks(count, depth)
         device = _target.device()
-        launches = self.launches * device.launch_seconds
-        cost = self.repeated_cost + count * (launches + device.moving(self.moved))
+        launches = self.launches * (device.launch_seconds + device.fork_seconds)
+        cost = self.repeated_cost + (count - 1) * (launches + device.moving(self.moved))
         cost += self.margins_cost(size)
         cost += (depth - 1) * (self.replay_cost + count * launches / 2)
         held = levels.stored(count) * self.checkpoint

@@ -18,12 +18,14 @@ class Value:
     `size` is what the step allocates for it, so it is zero for weights and inputs.
     `shown_bytes` is the size of the variable whose memory it shows, if it is the result of a read.
     `held_for` is the loop whose checkpoints it stands for, if any.
+    If it `is_packed`, it has its `tensor` as bits, and the node that reads it unpacks them.
     """
 
     size: int = 0
     tensor: Any = None
     shown_bytes: int = 0
     held_for: Request | None = None
+    is_packed: bool = False
 
 
 class Kind(enum.Enum):
@@ -40,6 +42,7 @@ class Origin(enum.Enum):
     TRACED = enum.auto()
     CLONE = enum.auto()
     PARTIAL_SUM = enum.auto()
+    PACKING = enum.auto()  # It packs a result of its `op` into bits, or unpacks it.
     # These two copy a result of their `op`, and do not run it.
     TO_HOST = enum.auto()
     FROM_HOST = enum.auto()
@@ -129,6 +132,7 @@ class Dataflow:
       requests: Those of the engine loops. The sizes in `nodes` are for their default allowances.
       orders_updates: Whether a plan may place the nodes that follow the last gradient call.
       spared_bytes: What the plain step takes more, since it updates each weight whole.
+      masks: The bools made of noise that may be kept as bits.
       swappable: Values that may wait for the backward pass in host memory.
     """
 
@@ -140,6 +144,7 @@ class Dataflow:
     spared_bytes: int = 0
     swappable: frozenset[Value] = frozenset()
     device: Device = CPU
+    masks: frozenset[Value] = frozenset()
 
 
 def in_running_order(
@@ -170,4 +175,4 @@ def total_cost(nodes: Iterable[Node]) -> float:
 
 
 def extra_cost(nodes: Iterable[Node]) -> float:
-    return total_cost(node for node in nodes if node.origin is Origin.CLONE)
+    return total_cost(node for node in nodes if node.origin in (Origin.CLONE, Origin.PACKING))

@@ -14,6 +14,7 @@ from tf_memsave._schedule.steps import (
     chain,
     cheap,
     memory,
+    packing,
     stretches,
     swapping,
     sweep_order,
@@ -71,8 +72,8 @@ class StepPlan:
 
 
 def burden(peak: float, seconds: float) -> float:
-    """With no budget, the plan with the least of this is taken."""
-    return peak * seconds**costs.WEIGHT_OF_TIME
+    """With no budget, the plan with the least of this is taken: 1% of time must save 1%."""
+    return peak * seconds
 
 
 class _Option(NamedTuple):
@@ -155,10 +156,16 @@ class _RoundPlanner:
         self._plain = _option(self._round)
         self._forward_cost, self._cost = total_cost(round_.forward), total_cost(round_.nodes)
         self._is_fixed = not self._round.saved & self._round.droppable
+        self._with_bits: _RoundPlanner | None = None
+        if strategy is Strategy.MEMORY and (masks := dataflow.masks & round_.droppable):
+            rest = dataclasses.replace(dataflow, masks=frozenset())
+            self._with_bits = _RoundPlanner(packing.packed(round_, masks), strategy, rest)
 
     @functools.cached_property
     def by_default(self) -> _Option:
-        if self._is_fixed:
+        if self._with_bits:
+            options = [self._with_bits.by_default]
+        elif self._is_fixed:
             options = []
         elif self._strategy is Strategy.MARKED:
             options = [_option(self._once_between(self._marked_cuts))]
@@ -187,6 +194,8 @@ class _RoundPlanner:
     def within(self, limit: int) -> _Option:
         if self._plain.peak <= limit:
             return self._plain
+        if self._with_bits and self._with_bits.by_default.peak <= limit:
+            return self._with_bits.within(limit)
         most = costs.MOST_PASSES * self._forward_cost
         options = [search.within(limit, most) for search in self._searches]
         options += [option for option in self._swapping if option.peak <= limit]
@@ -302,7 +311,7 @@ def _floating(nodes: Schedule) -> list[Node]:
 
 def _option(round_: Round) -> _Option:
     peak = round_.carried + memory.simulate(round_.nodes, round_.results).peak
-    return _Option(peak, extra_cost(round_.backward) + swapping.waiting_cost(round_), round_)
+    return _Option(peak, extra_cost(round_.nodes) + swapping.waiting_cost(round_), round_)
 
 
 def _cheapest(options: Sequence[_Option]) -> _Option:

@@ -9,9 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_memsave._ops import traits
+from tf_memsave._ops import masking
 from tf_memsave._ops.extents import Extent
-from tf_memsave._ops.record import Trait
 from tf_memsave._program import program, randomness, variables
 from tf_memsave._program.rule import specs_of
 from tf_memsave._tf import internals, operations
@@ -98,17 +97,9 @@ def _stacked(array: tf.TensorArray, shape: tf.TensorShape, count: tf.Tensor) -> 
 
 
 def _mask_or_draw(draw: tf.Tensor, loop: TracedWhile, counters: Counters) -> tf.Tensor:
-    tensor = draw
-    while tensor.dtype != tf.bool:
-        users = tensor.consumers()
-        if len(users) != 1 or not traits.has(users[0], Trait.POINTWISE):
-            return draw
-        others = [x for x in users[0].inputs if x is not tensor]
-        is_returned = any(tensor is output for output in loop.body.outputs)
-        if is_returned or not all(x.shape.rank == 0 and counters.is_fixed(x) for x in others):
-            return draw
-        tensor = users[0].outputs[0]
-    return tensor
+    chain = [op.outputs[0] for op in masking.after_draw(draw.op, loop.ops, counters.is_fixed)]
+    is_returned = any(x is output for x in [draw, *chain[:-1]] for output in loop.body.outputs)
+    return chain[-1] if chain and chain[-1].dtype == tf.bool and not is_returned else draw
 
 
 def _needed(body: Body, kept: Tensors, with_condition: bool) -> Sequence[Carry]:
