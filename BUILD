@@ -12,6 +12,7 @@ cc_binary(
         "-O2",
         "-fno-fast-math",
         "-ffp-contract=fast",
+        "-fno-math-errno",
         "-fvisibility=hidden",
         "-pthread",
     ],

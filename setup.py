@@ -14,7 +14,7 @@ library = Extension(
     # These come after the user's CFLAGS. Fast math would lose NaNs and break the exponential.
     extra_compile_args=[
         *("-std=gnu11", "-O2", "-g0", "-fno-fast-math", "-ffp-contract=fast"),
-        *("-fvisibility=hidden", "-pthread"),
+        *("-fno-math-errno", "-fvisibility=hidden", "-pthread"),
     ],
     extra_link_args=["-pthread"],
     libraries=["dl"],

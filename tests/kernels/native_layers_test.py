@@ -19,9 +19,9 @@ pytestmark = pytest.mark.skipif(isinstance(LIBRARY, str), reason=str(LIBRARY))
 FLOAT32 = {"dtype": "float32", "tolerance": 2e-5}
 
 
-def pair(kind, steps=7, **options):
+def pair(kind, steps=7, dtype="float32", **options):
     layers = [
-        support.make_layer(source, kind, "float32", segment_length=4, **options)
+        support.make_layer(source, kind, dtype, segment_length=4, **options)
         for source in (keras.layers, ms.layers)
     ]
     x = support.make_input(kind, steps, "float32")
@@ -49,6 +49,28 @@ def test_other_dtypes_run_on_xla():
     assert kernels_of(tf.function(layer), x) == {"XLA"}
 
 
+@pytest.mark.parametrize(("kind", "options"), [("stack", {}), ("GRU", {"reset_after": False})])
+def test_bfloat16_runs_natively_and_is_no_further_from_float32_than_keras(kind, options):
+    x, mask = support.make_input(kind, 11, "bfloat16"), support.make_mask(11)
+    options = {"return_sequences": True, "segment_length": 4, **options}
+    exact = support.make_layer(keras.layers, kind, "float32", **options)
+    stock, ours = (
+        support.make_layer(source, kind, "mixed_bfloat16", **options)
+        for source in (keras.layers, ms.layers)
+    )
+    for layer in (stock, ours):
+        support.share_weights(exact, layer, x.shape)
+    results = [
+        support.results_and_gradients(own, "eager", x, mask=mask) for own in (exact, stock, ours)
+    ]
+    assert kernels_of(tf.function(ours), x) == {"native"}
+    support.assert_same(results[2], results[1], 5e-2)
+    flat = [
+        np.concatenate([np.ravel(y).astype(float) for y in tf.nest.flatten(r)]) for r in results
+    ]
+    assert np.linalg.norm(flat[2] - flat[0]) <= np.linalg.norm(flat[1] - flat[0])
+
+
 def test_a_function_that_ran_natively_can_still_be_compiled():
     stock, layer, x = pair("SimpleRNN")
     inner = tf.function(layer)
@@ -61,6 +83,9 @@ def test_the_switch(monkeypatch):
     monkeypatch.setenv("TF_MEMSAVE_NATIVE", "0")
     assert kernels_of(tf.function(layer), x) == {"XLA"}
     assert library.describe() == "XLA, since TF_MEMSAVE_NATIVE=0 turns the native kernel off"
+    monkeypatch.setenv("TF_MEMSAVE_NATIVE", "baseline")
+    assert library.describe().startswith("native (baseline, ")
+    assert library.settings()["instructions"] == "baseline"
     monkeypatch.setenv("TF_MEMSAVE_NATIVE", "no")
     with pytest.raises(ValueError, match="TF_MEMSAVE_NATIVE='no' is not a setting"):
         layer(x)
@@ -155,8 +180,11 @@ def test_other_derivatives(derivative):
     support.assert_same(derivative(ours, x), derivative(stock, x), 5e-5)
 
 
-def test_a_signature_that_was_traced_before_the_save_loads_without_the_ops(tmp_path):
-    stock, layer, x = pair("stack", return_sequences=True, go_backwards=True)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("mixed_bfloat16", 5e-2)])
+def test_a_signature_that_was_traced_before_the_save_loads_without_the_ops(
+    dtype, tolerance, tmp_path
+):
+    stock, layer, x = pair("stack", dtype=dtype, return_sequences=True, go_backwards=True)
     mask = support.make_mask(7)
 
     def step(layer, x):
@@ -174,7 +202,7 @@ def test_a_signature_that_was_traced_before_the_save_loads_without_the_ops(tmp_p
     used = {op.name for op in saved.meta_graphs[0].meta_info_def.stripped_op_list.op}
     assert "MatMul" in used and not used & {*ops.NAMES}
     served = tf.saved_model.load(str(tmp_path))
-    support.assert_same(served.signatures["serving_default"](x), step(stock, x), 2e-5)
+    support.assert_same(served.signatures["serving_default"](x), step(stock, x), tolerance)
 
 
 def status_of_a_forked_child():

@@ -1,6 +1,7 @@
 """The native ops, on every instruction set of this processor, against stock Keras cells."""
 
 import concurrent.futures
+import dataclasses
 import time
 
 import keras
@@ -76,7 +77,7 @@ class Case:
         gradients = ops.backward(config, constants, span, *given, True, True, **how)
         return tf.nest.flatten([last, hs, gradients])
 
-    def check(self):
+    def check(self, tolerance=2e-5):
         expected = self.stock()
         for instructions in INSTRUCTION_SETS:
             actual = self.native(instructions=instructions, threads=3)
@@ -84,7 +85,7 @@ class Case:
                 assert a.shape == e.shape
                 scale = np.abs(e.numpy()[np.isfinite(e)]).max(initial=1e-30)
                 np.testing.assert_allclose(
-                    a, e, rtol=0, atol=2e-5 * scale, err_msg=f"{instructions}, result {i}"
+                    a, e, rtol=0, atol=tolerance * scale, err_msg=f"{instructions}, result {i}"
                 )
 
 
@@ -108,6 +109,20 @@ def test_dropout(kind, recurrent_rate):
     rates = {"dropout": 0.3, "recurrent_dropout": recurrent_rate}
     for shape in [(3, 5, 6, 7), (3, 50, 260, 19), (2, 3, 4, 261)]:
         Case(kind, *shape, masked=True, **rates).check()
+
+
+@every_cell
+def test_bfloat16_at_odd_and_even_depths(kind):
+    def rounded(x):
+        return tf.cast(tf.cast(x, tf.bfloat16), tf.float32).numpy()
+
+    for shape, rate in [((3, 5, 1, 7), 0.0), ((2, 9, 259, 34), 0.5), ((2, 3, 18, 261), 0.0)]:
+        case = Case(kind, *shape, masked=True, dropout=rate, recurrent_dropout=rate)
+        case.x, case.state = rounded(case.x), [*map(rounded, case.state)]
+        case.config = dataclasses.replace(case.config, dtype=tf.bfloat16)
+        case.check(tolerance=2e-2)
+        hs = case.native(threads=1)[len(case.state)]
+        np.testing.assert_array_equal(hs, rounded(hs))
 
 
 @every_cell
@@ -219,9 +234,12 @@ def test_gradients_are_added_to_totals_that_stay_as_they_were_for_others(kind):
         np.testing.assert_array_equal(total, 1)
 
 
-@pytest.mark.parametrize("backwards", [False, True])
-def test_a_span_is_written_and_the_sequence_stays_as_it_was_for_others(backwards):
-    values, sequence = tf.random.stateless_normal([4, 2, 3], [0, 0]), tf.ones([2, 7, 3])
+@pytest.mark.parametrize(
+    ("backwards", "dtype"), [(False, "float32"), (True, "float32"), (True, "bfloat16")]
+)
+def test_a_span_is_written_and_the_sequence_stays_as_it_was_for_others(backwards, dtype):
+    values = tf.random.stateless_normal([4, 2, 3], [0, 0], dtype=dtype)
+    sequence = tf.ones([2, 7, 3], dtype)
     for start, count in [(0, 4), (4, 3), (7, 0)]:
         expected = np.ones([2, 7, 3], "float32")
         steps = values.numpy()[:count][:: -1 if backwards else 1]

@@ -14,6 +14,7 @@ class PureProgram:
     """`(args, captured, state) -> (outputs, state)`, as a graph of stateless ops.
 
     Attributes:
+        ops: those of the graph, which has the tensors `inputs`, `outputs` and `new_state`.
         engine_bytes: what the engine loops inside it take while their gradients are taken.
     """
 
@@ -26,7 +27,8 @@ class PureProgram:
         engine_bytes: int = 0,
     ) -> None:
         self._graph, self.engine_bytes = graph, engine_bytes
-        self._ops = graph.get_operations()
+        self.ops = graph.get_operations()
+        self.inputs, self.outputs, self.new_state = inputs, outputs, new_state
         self._inputs = [tensor for group in inputs for tensor in group]
         self._results = [*outputs, *new_state]
         self.arg_specs, self.captured_specs, self.state_specs = map(specs_of, inputs)
@@ -38,13 +40,13 @@ class PureProgram:
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Emits the ops into the default graph, with assertions and prints if `first_run`."""
         emitter = Emitter(bind(self._inputs, [*args, *captured, *state]), effects=first_run)
-        results = emitter.run(self._ops, self._results)
+        results = emitter.run(self.ops, self._results)
         count = len(self.output_specs)
         return results[:count], [tf.stop_gradient(value) for value in results[count:]]
 
     @property
     def op_types(self) -> tuple[str, ...]:
-        return tuple(op.type for op in self._ops)
+        return tuple(op.type for op in self.ops)
 
     @functools.cached_property
     def signature(self) -> Hashable:

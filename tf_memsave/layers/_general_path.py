@@ -11,6 +11,7 @@ from tf_memsave._kernels.function.traced_step import (
     checked_carry,
     step_specs,
 )
+from tf_memsave._kernels.scripts.kernel import scripted
 from tf_memsave._loops.sweeps.timeline import Order, first_slices
 from tf_memsave._program.program import trace
 from tf_memsave._program.rehearsal import rehearse
@@ -42,8 +43,9 @@ class TracedCell:
 
     def run(self) -> Results:
         call, count = self._call, len(self._call.state)
+        kernel = scripted(self._traced.kernel)
         carry, ys = self._traced.scan(
-            self._xs, call.steps, call.order, call.options, call.layer.unroll
+            self._xs, call.steps, call.order, call.options, call.layer.unroll, kernel=kernel
         )
         last_output = keras.tree.pack_sequence_as(self._zero_output, carry[count:])
         return Results(last_output, ys, carry[:count])

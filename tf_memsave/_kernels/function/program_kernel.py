@@ -28,7 +28,7 @@ class ProgramKernel(StepKernel):
     """
 
     def __init__(self, program: PureProgram, carry_count: int) -> None:
-        self.program, self._carries = program, carry_count
+        self.program, self.carry_count = program, carry_count
         self.output_specs = program.output_specs[carry_count:]
         # For each argument, then each captured tensor: why it can have no gradient, if so.
         self._obstacles: list[LookupError | None] = []
@@ -49,20 +49,24 @@ class ProgramKernel(StepKernel):
         return [*self.output_specs, *self._rule.reserve_specs]
 
     @property
+    def has_all_gradients(self) -> bool:
+        return not any(self._obstacles)
+
+    @property
     def has_static_shapes(self) -> bool:
         return all(spec.shape.is_fully_defined() for spec in self.kept_specs)
 
     def step(
         self, constants: Tensors, state: Tensors, x: Tensors, first_run: bool = False
     ) -> tuple[Tensors, Tensors]:
-        count = self._carries
+        count = self.carry_count
         outputs, own = self.program([*state[:count], *x], constants, state[count:], first_run)
         return [*outputs[:count], *own], outputs[count:]
 
     def step_forward(
         self, constants: Tensors, state: Tensors, x: Tensors, first_run: bool = False
     ) -> tuple[Tensors, Tensors, Tensors]:
-        count = self._carries
+        count = self.carry_count
         outputs, own, reserve = self._rule.forward(
             [*state[:count], *x], constants, state[count:], first_run
         )
@@ -76,7 +80,7 @@ class ProgramKernel(StepKernel):
         d_y: Gradients,
         wanted: Inputs,
     ) -> Inputs:
-        count = self._carries
+        count = self.carry_count
         d_args, d_constants = self._rule.backward(reserve, constants, [*d_state[:count], *d_y])
         d_args = [d if d is None else tf.convert_to_tensor(d) for d in d_args]
         d_carry = list(map(_carried_back, d_args[:count], d_state))
@@ -107,13 +111,13 @@ class ProgramKernel(StepKernel):
         return Layout(Sizes(checkpoint, reserve_bytes, working, fixed), shapes[:outputs])
 
     def require_gradients(self, wanted: Inputs) -> None:
-        flags = [True] * self._carries + wanted.xs + wanted.constants
+        flags = [True] * self.carry_count + wanted.xs + wanted.constants
         for obstacle, is_wanted in zip(self._obstacles, flags):
             if obstacle is not None and is_wanted:
                 raise obstacle
 
     def reached(self, state: list[bool], outputs: list[bool]) -> Inputs:
-        count, program = self._carries, self.program
+        count, program = self.carry_count, self.program
         live = [ends for ends, flag in zip(self._rule.connections, state[:count] + outputs) if flag]
         args = [any(i in ends[0] for ends in live) for i in range(len(program.arg_specs))]
         constants = [any(i in ends[1] for ends in live) for i in range(len(program.captured_specs))]

@@ -11,7 +11,7 @@ from tf_memsave._kernels.function import compiling
 from tf_memsave._kernels.function.program_kernel import ProgramKernel
 from tf_memsave._loops import requests
 from tf_memsave._loops.engine import make_loop, run_loop
-from tf_memsave._loops.kernel import Inputs
+from tf_memsave._loops.kernel import Inputs, Kernel
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave._loops.sweeps.plain import plain_loop, python_loop
 from tf_memsave._loops.sweeps.timeline import Order
@@ -91,11 +91,14 @@ class TracedStep:
         options: LoopOptions,
         unroll: bool,
         compiles: bool = True,
+        kernel: Kernel | None = None,
     ) -> tuple[Tensors, Tensors]:
+        """`kernel` does what `self.kernel` does, where the caller knows a faster way."""
         is_plain = self.forgoes_checkpoints(unroll)
         if is_plain and (unroll or tf.executing_eagerly()) and steps:
             return python_loop(self._fn, order, steps, self._carry, xs)
-        kernel = compiling.fastest(self.kernel, self.name, steps) if compiles else self.kernel
+        if kernel is None:
+            kernel = compiling.fastest(self.kernel, self.name, steps) if compiles else self.kernel
         loop = make_loop(kernel, order, options, unroll)
         if (is_plain and not tf.executing_eagerly()) or export.is_exporting():
             # A SavedModel cannot hold our gradient, and should not need XLA to serve.

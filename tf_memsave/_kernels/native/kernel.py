@@ -10,25 +10,21 @@ import tensorflow as tf
 from tf_memsave._kernels.cells.stack import StackKernel
 from tf_memsave._kernels.cells.steps import CellConfig
 from tf_memsave._kernels.native import library, ops, portability
+from tf_memsave._kernels.native.sizes import padded, sizes_of, whole_panels
+from tf_memsave._kernels.spans import map_present
 from tf_memsave._loops.kernel import Inputs, Layout, Span
-from tf_memsave._schedule import costs
-from tf_memsave._schedule.loops.plan import Sizes
-from tf_memsave._tf import internals, placement
-from tf_memsave._tf.aliases import Gradients, Index, Real, Tensors
-from tf_memsave._tf.shapes import byte_count, dimensions, maximum, minimum, real
+from tf_memsave._tf.aliases import Gradients, Tensors
+from tf_memsave._tf.shapes import byte_count, bytes_of, dimensions, maximum
 
 
 def can_run_natively(configs: tuple[CellConfig, ...], constants: Tensors) -> bool:
-    if configs[0].dtype != tf.float32 or internals.in_xla_context() or placement.accelerator():
-        return False
-    # Its workers are other processes, which need not have this package.
-    if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
+    if configs[0].dtype not in (tf.float32, tf.bfloat16):
         return False
     for config, start in zip(configs, _starts(configs)):
         # Any tensor may stand in a weight's place, but the ops broadcast none.
         if config.use_bias and constants[start + 2].shape.rank != config.kind.bias_rank:
             return False
-    return isinstance(library.load(), library.Library)
+    return library.runs_here()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,26 +39,31 @@ class NativeKernel(StackKernel):
         portability.register_substitutes()
 
     def layout(self, inputs: Inputs) -> Layout:
-        # In floats, and all but `packed` for one row: an unknown batch size then adds few ops.
         state, reserve, working, packed = 0, 0, 0, 0
         for config, start in zip(self.cells, _starts(self.cells)):
             features, units = (dimensions(matrix)[0] for matrix in inputs.constants[start:][:2])
             kind, widest = config.kind, maximum(features, units)
             state += kind.states * units
             reserve += (1 + kind.saved) * units
-            d_gates = (1 if kind.gates == 1 else 4) * _padded(units)
+            d_gates = (1 if kind.gates == 1 else 4) * padded(units)
             # And the gradients of the layer's input and output, the second also before masking.
             working = maximum(working, d_gates + features + 2 * units)
-            matrix = maximum(widest * _whole_panels(units), units * _whole_panels(widest))
+            matrix = maximum(widest * whole_panels(units), units * whole_panels(widest))
             packed = maximum(packed, kind.gates * matrix)
         batch, features = dimensions(inputs.xs[0])[0], dimensions(inputs.constants[0])[0]
-        row = _floats(batch)
-        checkpoint = real(state) * row
-        # The state and its gradient, each before and after the span, and one step's scratch.
-        fixed = _floats(packed) + 5 * checkpoint
-        # No tensor shows what the executor and the allocator take. As measured, half as much.
-        fixed += minimum(fixed / 2, costs.MOST_RUNTIME_BYTES)
-        sizes = Sizes(checkpoint, real(reserve) * row, real(working + 2 * features) * row, fixed)
+        # The ops take and give floats, so what a span has in another dtype is there twice.
+        if self.cells[0].dtype != tf.float32:
+            working += features + units
+        copies = [x for x in inputs.constants if x.dtype != tf.float32]
+        sizes = sizes_of(
+            batch,
+            state=state,
+            reserve=reserve,
+            working=working + 2 * features,
+            one_step=state,
+            fixed_bytes=byte_count([packed], tf.float32) + 2 * bytes_of(copies),
+        )
+        sizes = sizes._replace(checkpoint=sizes.checkpoint / 4 * self.cells[0].dtype.size)
         return Layout(sizes, [[batch, units]] * self.returns_sequences)
 
     def backward(
@@ -95,6 +96,19 @@ class NativeKernel(StackKernel):
                 totals[i], left[i] = d, None
         return totals, found._replace(constants=left)
 
+    def _backward(self, *arguments: Any) -> Inputs:
+        found = super()._backward(*arguments)
+        return found._replace(state=self._in_dtype(found.state), xs=self._in_dtype(found.xs))
+
+    def _run(
+        self, constants: Tensors, state: Tensors, span: Span, saves: bool
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        last, outputs, reserve = super()._run(constants, state, span, saves)
+        return self._in_dtype(last), self._in_dtype(outputs), reserve
+
+    def _in_dtype(self, values: Gradients) -> Gradients:
+        return map_present(lambda x: tf.cast(x, self.cells[0].dtype), values)
+
     def _layer_forward(
         self, config: CellConfig, constants: Tensors, state: Tensors, span: Span, saves: bool
     ) -> tuple[Tensors, tf.Tensor, Tensors]:
@@ -104,16 +118,3 @@ class NativeKernel(StackKernel):
 def _starts(configs: tuple[CellConfig, ...]) -> list[int]:
     """Where each layer's constants begin."""
     return [0, *itertools.accumulate(config.constant_count for config in configs)]
-
-
-def _floats(*shape: Index) -> Real:
-    return byte_count(shape, tf.float32)
-
-
-def _whole_panels(columns: Index) -> Index:
-    return (columns + 31) // 32 * 32
-
-
-def _padded(units: Index) -> Index:
-    """No less than `padded_units` in c/layer.h."""
-    return (units + 31) // 16 * 16

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_memsave._tf import internals, placement
+
 _WIDEST_FIRST = ("avx512", "avx2", "baseline")
 _SWITCH = "TF_MEMSAVE_NATIVE"
 
@@ -20,12 +22,27 @@ class Library(NamedTuple):
 def load() -> Library | str:
     """The library, or the reason why it does not run."""
     setting = os.environ.get(_SWITCH, "")
-    if setting not in ("", "0", "1"):
+    if setting not in ("", "0", "1", *_WIDEST_FIRST):
         raise ValueError(
             f"{_SWITCH}={setting!r} is not a setting. Set it to 0 to turn the native kernel off, "
-            "or leave it unset."
+            f"to one of {', '.join(_WIDEST_FIRST)} for no wider instructions, or leave it unset."
         )
     return f"{_SWITCH}=0 turns the native kernel off" if setting == "0" else _open()
+
+
+def runs_here() -> bool:
+    """Whether what is being traced may hold native ops."""
+    if internals.in_xla_context() or placement.accelerator():
+        return False
+    # Its workers are other processes, which need not have this package.
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
+        return False
+    return isinstance(load(), Library)
+
+
+def settings() -> dict[str, Any]:
+    """The attributes that say how an op is to run."""
+    return {"instructions": _instructions(), "threads": threads()}
 
 
 def require() -> Library:
@@ -41,7 +58,7 @@ def describe() -> str:
     if isinstance(library, str):
         return f"XLA, since {library}"
     count = threads()
-    return f"native ({library.instruction_sets[0]}, {count} thread{'s' * (count > 1)})"
+    return f"native ({_instructions()}, {count} thread{'s' * (count > 1)})"
 
 
 def threads() -> int:
@@ -50,6 +67,12 @@ def threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     asked = tf.config.threading.get_intra_op_parallelism_threads()
     return max(asked or (variable.isdecimal() and int(variable)) or cores or 1, 1)
+
+
+def _instructions() -> str:
+    setting = os.environ.get(_SWITCH)
+    allowed = _WIDEST_FIRST[_WIDEST_FIRST.index(setting) if setting in _WIDEST_FIRST else 0 :]
+    return next(name for name in require().instruction_sets if name in allowed)
 
 
 @functools.cache
@@ -64,7 +87,7 @@ def _open() -> Library | str:
         return f"the native kernel does not load: {error}"
     if not hasattr(ops, "MemsaveCellForward"):
         return "the native kernel does not find the C API of this TensorFlow"
-    if not hasattr(ops, "MemsaveWriteSpan"):
+    if not hasattr(ops, "MemsaveScript"):
         return "the native kernel is older than its source: install tf_memsave again"
     can_run = ctypes.CDLL(str(path)).memsave_can_run
     return Library(ops, [name for name in _WIDEST_FIRST if can_run(name.encode())])

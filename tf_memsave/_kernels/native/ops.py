@@ -1,4 +1,7 @@
-"""`layer_span.forward` and `layer_span.backward`, each as one native op, and `write_span`."""
+"""`layer_span.forward` and `layer_span.backward`, each as one native op, and `write_span`.
+
+The first two give float32, also where they round to bfloat16.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,8 +55,8 @@ def backward(
     like = [*d_state, *span.xs[:wants_input], *constants[: wants_weights * config.weight_count]]
     results = library.require().ops.MemsaveCellBackward(
         **_arguments(config, constants, d_state, span) | how,
-        reserve=reserve,
-        d_hs=[] if d_hs is None else [d_hs],
+        reserve=_floats(reserve),
+        d_hs=_floats([] if d_hs is None else [d_hs]),
         totals=totals,
         wants_input=wants_input,
         wants_weights=wants_weights,
@@ -67,7 +70,7 @@ def backward(
 def write_span(
     values: tf.Tensor, start: Index, count: Index, backwards: bool, sequence: tf.Tensor
 ) -> tf.Tensor:
-    """A `SpanWriter` for sequences of vectors in float32."""
+    """A `SpanWriter` for sequences of vectors in float32 or bfloat16."""
     result = library.require().ops.MemsaveWriteSpan(
         values=values, start=start, count=count, backwards=backwards, sequence=sequence
     )
@@ -78,26 +81,30 @@ def write_span(
 def _arguments(
     config: CellConfig, constants: Tensors, state: Tensors, span: Span
 ) -> dict[str, Any]:
-    constants = [tf.cast(constant, tf.float32) for constant in constants]
+    constants = _floats(constants)
     # An initial state of one row gives dropout masks of one row.
     for i in range(config.weight_count, config.constant_count):
         shape = [tf.shape(span.xs[0])[1], tf.shape(constants[i])[-1]]
         constants[i] = tf.broadcast_to(constants[i], shape)
     return {
-        "x": span.xs[0],
+        "x": _floats(span.xs[:1])[0],
         "mask": span.xs[1:],
         "count": span.count,
-        "state": state,
+        "state": _floats(state),
         "constants": constants,
         "cell": CELL_NAMES[config.kind],
         "activation": config.activation.name,
         "gate_activation": config.gate_activation.name,
+        "is_bfloat16": config.dtype == tf.bfloat16,
         "use_bias": bool(config.use_bias),
         "input_masks": config.input_masks,
         "recurrent_masks": config.recurrent_masks,
-        "instructions": library.require().instruction_sets[0],
-        "threads": library.threads(),
+        **library.settings(),
     }
+
+
+def _floats(tensors: Tensors) -> Tensors:
+    return [tf.cast(x, tf.float32) for x in tensors]
 
 
 def _set_shapes(results: Tensors, shapes: list[tf.TensorShape]) -> None:

@@ -28,7 +28,8 @@ def _plain_write(node: Any) -> Any:
         steps = tf.where(backwards, tf.range(count - 1, -1, -1), tf.range(count))
         return set_slice(whole, 1, start, tf.transpose(tf.gather(values, steps), [1, 0, 2]))
 
-    sequence, index = tf.TensorSpec([None] * 3), tf.TensorSpec([], tf.int32)
+    sequence = tf.TensorSpec([None] * 3, tf.as_dtype(node.attr["T"].type))
+    index = tf.TensorSpec([], tf.int32)
     specs = sequence, index, index, tf.TensorSpec([], tf.bool), sequence
     return tf.function(memsave_write, autograph=False).get_concrete_function(*specs)
 
@@ -38,7 +39,7 @@ def _plain_cell(node: Any) -> Any:
     attr = node.attr
     config = CellConfig(
         _CELLS[attr["cell"].s],
-        tf.float32,
+        tf.bfloat16 if attr["is_bfloat16"].b else tf.float32,
         activations.BY_NAME[attr["activation"].s.decode()],
         activations.BY_NAME[attr["gate_activation"].s.decode()],
         attr["use_bias"].b,
@@ -49,16 +50,18 @@ def _plain_cell(node: Any) -> Any:
     def memsave_cell(
         xs: Tensors, count: tf.Tensor, state: Tensors, constants: Tensors, *for_backward: Tensors
     ) -> Tensors:
-        span = Span(xs, count, tf.range(tf.shape(xs[0])[0]))
+        span = Span([*cast(xs[:1], config.dtype), *xs[1:]], count, tf.range(tf.shape(xs[0])[0]))
+        state = cast(state, config.dtype)
         if node.op == ops.FORWARD:
-            return nests.flatten(
-                layer_span.forward(config, constants, state, span, attr["saves"].b)
-            )
-        reserve, d_hs, totals = for_backward
+            return cast(layer_span.forward(config, constants, state, span, attr["saves"].b))
+        reserve, d_hs = (cast(group, config.dtype) for group in for_backward[:2])
         given = reserve, state, d_hs[0] if d_hs else None
         wants = attr["wants_input"].b, attr["wants_weights"].b
         *others, d_weights = layer_span.backward(config, constants, span, *given, *wants)
-        return nests.flatten([others, [*map(tf.add, totals, d_weights)] or d_weights])
+        return cast([others, [*map(tf.add, for_backward[2], d_weights)] or d_weights])
+
+    def cast(nest: Any, dtype: tf.DType = tf.float32) -> Tensors:
+        return [tf.cast(x, dtype) for x in nests.flatten(nest)]
 
     matrix, sequence = tf.TensorSpec([None] * 2), tf.TensorSpec([None] * 3)
     constants = [matrix] * config.constant_count

@@ -71,18 +71,18 @@ INLINE void keep_state(const Layer *l, const float *h, Place at) {
 
 // A GRU that resets after its product has the three biases of that product as 3, 4 and 5.
 INLINE Vector bias(const Layer *l, int gate, Place at) {
-  return l->bias ? load(l->bias + gate * l->units + at.unit, at.count) : all(0);
+  return l->bias ? in_dtype(l, load(l->bias + gate * l->units + at.unit, at.count)) : all(0);
 }
 
 // Turns the gate's products into its value, in place.
 INLINE Vector open_gate(const Layer *l, int gate, Activation activation, Vector more, Place at) {
-  Vector value = activate(activation, of_span(l->gate_values[gate], at) + more);
+  Vector value = in_dtype(l, activate(activation, of_span(l->gate_values[gate], at) + more));
   set_span(l->gate_values[gate], at, value);
   return value;
 }
 
 INLINE void set_h(const Layer *l, const float *h, Place at, Vector value) {
-  set_span(l->hs, at, at.is_masked ? of_state(h, at) : value);
+  set_span(l->hs, at, at.is_masked ? of_state(h, at) : in_dtype(l, value));
 }
 
 INLINE void simple(const Layer *l, const float *h, Place at) {
@@ -94,7 +94,8 @@ INLINE void lstm(const Layer *l, const float *h, Place at) {
   Vector forget = open_gate(l, 1, at.gate_activation, bias(l, 1, at), at);
   Vector candidate = open_gate(l, 2, at.activation, bias(l, 2, at), at);
   Vector output = open_gate(l, 3, at.gate_activation, bias(l, 3, at), at);
-  Vector old_carry = of_state(l->carry, at), carry = forget * old_carry + input * candidate;
+  Vector old_carry = of_state(l->carry, at);
+  Vector carry = in_dtype(l, forget * old_carry + input * candidate);
   if (l->extra) set_span(l->extra, at, old_carry);
   if (!at.is_masked) set_state(l->carry, at, carry);
   set_h(l, h, at, output * activate(at.activation, carry));
@@ -192,7 +193,7 @@ INLINE void lstm_backward(const Layer *l, const float *h, Place at) {
   Vector input = of_span(l->gate_values[0], at), forget = of_span(l->gate_values[1], at);
   Vector candidate = of_span(l->gate_values[2], at), output = of_span(l->gate_values[3], at);
   Vector old_carry = of_span(l->extra, at);
-  Vector squashed = activate(at.activation, forget * old_carry + input * candidate);
+  Vector squashed = activate(at.activation, in_dtype(l, forget * old_carry + input * candidate));
   Routed d_h = route_d_h(l, at), d_carry = route(of_state(l->d_carry, at), at);
   Vector d = d_carry.into_step + before(at.activation, squashed, d_h.into_step * output);
   set_d_gate(l, 0, at, before(at.gate_activation, input, d * candidate));

@@ -22,6 +22,7 @@ typedef struct {
   Cell cell;
   Activation activation, gate_activation;
   int gates, threads;
+  bool is_bfloat16;
   Index steps, batch, features, units;
 
   const float *kernel, *recurrent_kernel, *bias;
@@ -51,9 +52,12 @@ typedef struct {
   float *d_gates[MOST_GATES];
 } Layer;
 
+struct Script;
+
 typedef struct {
   void (*forward)(const Layer *);
   void (*backward)(const Layer *);
+  void (*interpret)(const struct Script *);
 } Passes;
 
 extern const Passes baseline_passes, avx2_passes, avx512_passes;

@@ -5,21 +5,16 @@
 //                        the gradients of the first state, and of x and the weights if wanted.
 //                        Those of the weights are added to the `totals`, if there are any.
 //   MemsaveWriteSpan     puts time-major `values` into a batch-major `sequence`, from `start` on.
+//   MemsaveScript        runs a custom cell, and is in script_op.h.
 //
-// `constants` are the kernel, the recurrent kernel, the bias if any, and the dropout masks of the
-// input and of the state. Only the first `count` steps are run. The results have zeros after them.
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include "layer.h"
+// The cells take floats, which in bfloat16 they round. `constants` are the kernel, the recurrent
+// kernel, the bias if any, and the dropout masks of the input and of the state. Only the first
+// `count` steps are run. The results have zeros after them.
+#include "calls.h"
 #include "pool.h"
-#include "tensorflow_api.h"
+#include "script_op.h"
 
 #define EXPORT __attribute__((visibility("default")))
-#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
-#define SHAPE(...) ((Shape){LENGTH(((Index[]){__VA_ARGS__})), {__VA_ARGS__}})
 
 // In the order of their enums.
 static const char *const CELLS[] = {"simple", "lstm", "gru", "reset_before_gru"};
@@ -28,31 +23,7 @@ static const struct {
   int gates, states, saved, d_gates;
 } COUNTS[] = {{1, 1, 0, 1}, {4, 2, 5, 4}, {3, 1, 4, 4}, {3, 1, 3, 4}};
 
-static const Passes *passes_for(const char *instructions) {
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
-  if (!strcmp(instructions, "avx512") && has_avx2 && has_avx512) return &avx512_passes;
-  if (!strcmp(instructions, "avx2") && has_avx2) return &avx2_passes;
-#endif
-  return strcmp(instructions, "baseline") ? NULL : &baseline_passes;
-}
-
 EXPORT int memsave_can_run(const char *instructions) { return passes_for(instructions) != NULL; }
-
-static bool is_ok(const TF_Status *status) { return tf.GetCode(status) == TF_OK; }
-
-// The first error stands.
-__attribute__((format(printf, 2, 3))) static void refuse(TF_Status *status, const char *format, ...) {
-  if (!is_ok(status)) return;
-  char message[400];
-  va_list values;
-  va_start(values, format);
-  vsnprintf(message, sizeof message, format, values);
-  va_end(values);
-  tf.SetStatus(status, TF_INVALID_ARGUMENT, message);
-}
 
 // --- Attributes
 
@@ -61,34 +32,8 @@ typedef struct {
   Cell cell;
   Activation activation, gate_activation;
   int threads, input_masks, recurrent_masks, mask_count, d_hs_count;
-  bool use_bias, saves, wants_input, wants_weights, has_totals;
+  bool is_bfloat16, use_bias, saves, wants_input, wants_weights, has_totals;
 } Attributes;
-
-typedef struct {
-  TF_OpKernelConstruction *node;
-  TF_Status *status;
-  char text[32];
-} Reader;
-
-static int read_int(Reader *r, const char *name) {
-  int32_t value = 0;
-  if (is_ok(r->status)) tf.OpKernelConstruction_GetAttrInt32(r->node, name, &value, r->status);
-  return value;
-}
-
-static bool read_bool(Reader *r, const char *name) {
-  unsigned char value = 0;
-  if (is_ok(r->status)) tf.OpKernelConstruction_GetAttrBool(r->node, name, &value, r->status);
-  return value;
-}
-
-static const char *read_text(Reader *r, const char *name) {
-  memset(r->text, 0, sizeof r->text);
-  if (is_ok(r->status)) {
-    tf.OpKernelConstruction_GetAttrString(r->node, name, r->text, sizeof r->text - 1, r->status);
-  }
-  return r->text;
-}
 
 static int read_choice(Reader *r, const char *name, const char *const *choices, int count) {
   const char *text = read_text(r, name);
@@ -120,12 +65,12 @@ static int read_mask_count(Reader *r, const char *name, int gates) {
 
 static Attributes *create(TF_OpKernelConstruction *node, bool is_backward) {
   Reader r = {node, tf.NewStatus(), {0}};
-  Attributes a = {.passes = passes_for(read_text(&r, "instructions"))};
-  if (!a.passes) refuse(r.status, "This processor has no instruction set \"%s\".", r.text);
+  Attributes a = {.passes = read_passes(&r)};
   a.cell = read_choice(&r, "cell", CELLS, LENGTH(CELLS));
   a.activation = read_choice(&r, "activation", ACTIVATIONS, LENGTH(ACTIVATIONS));
   a.gate_activation = read_choice(&r, "gate_activation", ACTIVATIONS, LENGTH(ACTIVATIONS));
   a.threads = (int)least(read_int(&r, "threads"), MOST_THREADS);
+  a.is_bfloat16 = read_bool(&r, "is_bfloat16");
   a.use_bias = read_bool(&r, "use_bias");
   a.input_masks = read_mask_count(&r, "input_masks", COUNTS[a.cell].gates);
   a.recurrent_masks = read_mask_count(&r, "recurrent_masks", COUNTS[a.cell].gates);
@@ -145,116 +90,14 @@ static Attributes *create(TF_OpKernelConstruction *node, bool is_backward) {
     a.saves = read_bool(&r, "saves");
     require_count(&r, "output_count", states + 1 + a.saves * saved);
   }
-  Attributes *kept = malloc(sizeof a);
+  Attributes *kept = allocate(&r, sizeof a);
   if (kept) *kept = a;
-  else tf.SetStatus(r.status, TF_RESOURCE_EXHAUSTED, "No memory for the native kernel.");
-  if (!is_ok(r.status)) tf.OpKernelConstruction_Failure(node, r.status);
-  tf.DeleteStatus(r.status);
+  finish_reading(&r);
   return kept;
 }
 
 static void *create_forward(TF_OpKernelConstruction *node) { return create(node, false); }
 static void *create_backward(TF_OpKernelConstruction *node) { return create(node, true); }
-
-// --- Tensors. After an error these do nothing, so a call checks its status once, before it runs.
-
-typedef struct {
-  int rank;
-  Index sizes[3];
-} Shape;
-
-enum { MOST_TENSORS = 48, ANY = -1 };
-
-typedef struct {
-  TF_OpKernelContext *context;
-  TF_Status *status;
-  int inputs, outputs, held;
-  TF_Tensor *tensors[MOST_TENSORS];
-  Index length;  // Of the span, with the steps that are not run.
-} Call;
-
-static void *hold(Call *call, TF_Tensor *tensor) {
-  if (!tensor) return NULL;
-  call->tensors[call->held++] = tensor;
-  return tf.TensorData(tensor);
-}
-
-// The next input. Its sizes replace those of `shape` that are ANY.
-static void *input_of_shape(Call *call, const char *name, Shape *shape) {
-  TF_Tensor *tensor = NULL;
-  if (is_ok(call->status)) tf.GetInput(call->context, call->inputs++, &tensor, call->status);
-  void *data = hold(call, tensor);
-  if (tensor && tf.NumDims(tensor) != shape->rank) {
-    refuse(call->status, "%s has %d axes, but needs %d.", name, tf.NumDims(tensor), shape->rank);
-  }
-  for (int axis = 0; axis < shape->rank; axis++) {
-    Index size = is_ok(call->status) ? tf.Dim(tensor, axis) : 0, needed = shape->sizes[axis];
-    // An empty tensor may have any sizes, and their products must not overflow.
-    if (size > INT32_MAX || (needed != ANY && size != needed)) {
-      refuse(call->status, "Axis %d of %s has the size %lld, but the other inputs need %s%lld.", axis,
-             name, (long long)size, needed == ANY ? "at most " : "",
-             (long long)(needed == ANY ? INT32_MAX : needed));
-    }
-    shape->sizes[axis] = is_ok(call->status) ? size : 0;
-  }
-  return data;
-}
-
-static void *input(Call *call, const char *name, Shape shape) {
-  return input_of_shape(call, name, &shape);
-}
-
-// TensorFlow ends the process on a shape whose size overflows.
-static bool can_allocate(Call *call, Shape shape) {
-  double size = 1;
-  for (int axis = 0; axis < shape.rank; axis++) size *= most(shape.sizes[axis], 1);
-  if (size > 0x1p56) refuse(call->status, "The native kernel cannot hold %g values.", size);
-  return is_ok(call->status);
-}
-
-static Index size_of(Shape shape) {
-  Index size = 1;
-  for (int axis = 0; axis < shape.rank; axis++) size *= shape.sizes[axis];
-  return size;
-}
-
-static float *output(Call *call, Shape shape) {
-  if (!can_allocate(call, shape)) return NULL;
-  return hold(call, tf.AllocateOutput(call->context, call->outputs++, TF_FLOAT, shape.sizes,
-                                      shape.rank, size_of(shape) * sizeof(float), call->status));
-}
-
-static float *scratch(Call *call, Shape shape) {
-  if (!can_allocate(call, shape)) return NULL;
-  TF_AllocatorAttributes on_host = {offsetof(TF_AllocatorAttributes, on_host) + 1, 1};
-  return hold(call, tf.AllocateTemp(call->context, TF_FLOAT, shape.sizes, shape.rank, &on_host,
-                                    call->status));
-}
-
-// An output whose rows from `first` on, along its first axis, are zeros.
-static float *output_zeroed_from(Call *call, Shape shape, Index first) {
-  float *data = output(call, shape);
-  if (is_ok(call->status) && size_of(shape)) {
-    Index row = size_of(shape) / shape.sizes[0];
-    memset(data + first * row, 0, (shape.sizes[0] - first) * row * sizeof(float));
-  }
-  return data;
-}
-
-// An output with the values of the next input, and in its memory if nothing else refers to that.
-static float *output_from_input(Call *call, const char *name, Shape *shape) {
-  int index = call->inputs, forwarded = -1;
-  const float *values = input_of_shape(call, name, shape);
-  if (!is_ok(call->status)) return NULL;
-  tf.DeleteTensor(call->tensors[--call->held]);  // The context still holds it.
-  float *data = hold(call, tf.ForwardInputOrAllocateOutput(call->context, &index, 1, call->outputs++,
-                                                           shape->sizes, shape->rank, &forwarded,
-                                                           call->status));
-  if (is_ok(call->status) && data != values && size_of(*shape)) {
-    memcpy(data, values, size_of(*shape) * sizeof(float));
-  }
-  return data;
-}
 
 static void copy_state(Call *call, const Layer *l, float *to, const float *from) {
   if (is_ok(call->status) && l->batch && l->units) {
@@ -275,6 +118,7 @@ static Shape bias_shape(const Layer *l) {
 // Reads the inputs that both ops have.
 static Layer read_layer(Call *call, const Attributes *a, const float **state) {
   Layer l = {a->cell, a->activation, a->gate_activation, COUNTS[a->cell].gates, a->threads};
+  l.is_bfloat16 = a->is_bfloat16;
   Shape x = SHAPE(ANY, ANY, ANY), h = SHAPE(ANY, ANY);
   l.x = input_of_shape(call, "x", &x);
   call->length = x.sizes[0], l.batch = h.sizes[0] = x.sizes[1], l.features = x.sizes[2];
@@ -301,12 +145,6 @@ static void run(Call *call, const Layer *l, void (*pass)(const Layer *)) {
   uint64_t entered = pool_enter();
   pass(l);
   pool_leave(entered);
-}
-
-static void finish(Call *call) {
-  if (!is_ok(call->status)) tf.OpKernelContext_Failure(call->context, call->status);
-  while (call->held) tf.DeleteTensor(call->tensors[--call->held]);
-  tf.DeleteStatus(call->status);
 }
 
 static void forward(void *attributes, TF_OpKernelContext *context) {
@@ -376,23 +214,23 @@ static void backward(void *attributes, TF_OpKernelContext *context) {
 static void write_span(void *unused, TF_OpKernelContext *context) {
   Call call = {context, tf.NewStatus()};
   Shape span = SHAPE(ANY, ANY, ANY);
-  const float *values = input_of_shape(&call, "values", &span);
+  const char *values = input_of_shape(&call, "values", &span);
   const int32_t *start = input(&call, "start", (Shape){0}), *count = input(&call, "count", (Shape){0});
   const bool *backwards = input(&call, "backwards", (Shape){0});
   Index batch = span.sizes[1], width = span.sizes[2];
   Shape whole = SHAPE(batch, ANY, width);
-  float *sequence = output_from_input(&call, "the sequence", &whole);
+  char *sequence = output_from_input(&call, "the sequence", &whole);
   Index length = whole.sizes[1];
   if (is_ok(call.status) &&
       (*start < 0 || *count < 0 || *count > span.sizes[0] || *count > length - *start)) {
     refuse(call.status, "Cannot write %d of %lld steps from step %d of %lld on.", *count,
            (long long)span.sizes[0], *start, (long long)length);
   }
-  for (Index member = 0; is_ok(call.status) && width && member < batch; member++) {
+  Index row = is_ok(call.status) && batch && length ? last_bytes(&call) / batch / length : 0;
+  for (Index member = 0; row && member < batch; member++) {
     for (Index t = 0; t < *count; t++) {
       Index step = *start + (*backwards ? *count - 1 - t : t);
-      memcpy(sequence + (member * length + step) * width, values + (t * batch + member) * width,
-             width * sizeof(float));
+      memcpy(sequence + (member * length + step) * row, values + (t * batch + member) * row, row);
     }
   }
   finish(&call);
@@ -409,6 +247,7 @@ static TF_OpDefinitionBuilder *define(const char *name) {
       "cell: string", "activation: string", "gate_activation: string", "use_bias: bool",
       "input_masks: int", "recurrent_masks: int", "instructions: string", "threads: int >= 1",
       "mask_count: int >= 0", "state_count: int", "constant_count: int", "output_count: int",
+      "is_bfloat16: bool",
   };
   TF_OpDefinitionBuilder *op = tf.NewOpDefinitionBuilder(name);
   for (int i = 0; i < LENGTH(inputs); i++) tf.OpDefinitionBuilderAddInput(op, inputs[i]);
@@ -442,13 +281,16 @@ __attribute__((constructor)) static void register_ops(void) {
   tf.RegisterKernelBuilder(name, tf.NewKernelBuilder(name, "CPU", create_backward, backward, free), status);
 
   static const char *const inputs[] = {
-      "values: float", "start: int32", "count: int32", "backwards: bool", "sequence: float",
+      "values: T", "start: int32", "count: int32", "backwards: bool", "sequence: T",
   };
   op = tf.NewOpDefinitionBuilder(name = "MemsaveWriteSpan");
   for (int i = 0; i < LENGTH(inputs); i++) tf.OpDefinitionBuilderAddInput(op, inputs[i]);
-  tf.OpDefinitionBuilderAddOutput(op, "output: float");
+  tf.OpDefinitionBuilderAddAttr(op, "T: {float, bfloat16}");
+  tf.OpDefinitionBuilderAddOutput(op, "output: T");
   tf.OpDefinitionBuilderSetShapeInferenceFunction(op, tf.ShapeInferenceContextSetUnknownShape);
   tf.RegisterOpDefinition(op, status);
   tf.RegisterKernelBuilder(name, tf.NewKernelBuilder(name, "CPU", NULL, write_span, NULL), status);
+
+  register_script_op(status);
   tf.DeleteStatus(status);
 }

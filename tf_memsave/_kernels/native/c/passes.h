@@ -6,6 +6,7 @@
 
 #include "cells.h"
 #include "division.h"
+#include "interpreter.h"
 
 static void run(const Layer *l, double work, Index count, Task *task, const void *context) {
   pool_run(work < WORTH_WAKING ? 1 : l->threads, count, task, context);
@@ -45,6 +46,7 @@ static void pack_task(const void *context, Index index) {
   const float *from = p->matrix + gate * l->units + column * (p->transposes ? stride : 1);
   (p->transposes ? pack_transposed_panel : pack_panel)(panel, from, stride, p->depth,
                                                        p->columns - column);
+  if (l->is_bfloat16) narrow_rows(panel, p->depth, PANEL, takes_pairs(l));
 }
 
 static void pack(const Layer *l, const float *matrix, Index inputs, bool transposes) {
@@ -197,4 +199,4 @@ static void backward(const Layer *l) {
   }
 }
 
-const Passes PASSES = {forward, backward};
+const Passes PASSES = {forward, backward, interpret};

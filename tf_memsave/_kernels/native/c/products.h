@@ -6,7 +6,7 @@
 #pragma once
 #include <stddef.h>
 
-#include "vectors.h"
+#include "bfloat16.h"
 
 enum {
   PANEL = 2 * LANES,  // Columns.
@@ -23,10 +23,10 @@ typedef struct {
   float *result[BLOCK_ROWS];
   Index depth, first_column, columns;
   Index left_step, right_step;  // Strides along the depth.
-  bool adds;
+  bool adds, is_paired;
 } Strip;
 
-INLINE void multiply_tile(const Strip *strip, int first_row, int rows, int vectors) {
+INLINE void multiply_tile(const Strip *strip, int first_row, int rows, int vectors, bool is_paired) {
   const Index left_step = strip->left_step, right_step = strip->right_step;
   const Index column = strip->first_column, columns = strip->columns;
   const Index end = strip->depth * left_step;
@@ -45,8 +45,13 @@ INLINE void multiply_tile(const Strip *strip, int first_row, int rows, int vecto
     Vector low = load(right, LANES), high = vectors > 1 ? load(right + LANES, LANES) : low;
 #pragma GCC unroll 8
     for (int r = 0; r < rows; r++) {
-      sums[r][0] += left[r][k] * low;
-      if (vectors > 1) sums[r][1] += left[r][k] * high;
+      if (is_paired) {
+        ADD_PAIRED_PRODUCTS(sums[r][0], all(left[r][k]), low);
+        if (vectors > 1) ADD_PAIRED_PRODUCTS(sums[r][1], all(left[r][k]), high);
+      } else {
+        sums[r][0] += left[r][k] * low;
+        if (vectors > 1) sums[r][1] += left[r][k] * high;
+      }
     }
   }
   const bool adds = strip->adds;
@@ -62,13 +67,13 @@ INLINE void multiply_tile(const Strip *strip, int first_row, int rows, int vecto
 }
 
 // `rows` rows of one panel, in tiles of nearly equal height.
-static void multiply_strip(const Strip *strip, int rows) {
+INLINE void multiply_tiles(const Strip *strip, int rows, bool is_paired) {
   for (int first = 0, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS; tiles > 0; tiles--) {
     int height = rows - first == tiles * TILE_ROWS ? TILE_ROWS : (rows - first) / tiles;
-#define TILE_OF(n)                                                 \
-  case n:                                                          \
-    if (strip->columns > LANES) multiply_tile(strip, first, n, 2); \
-    else multiply_tile(strip, first, n, 1);                        \
+#define TILE_OF(n)                                                            \
+  case n:                                                                     \
+    if (strip->columns > LANES) multiply_tile(strip, first, n, 2, is_paired); \
+    else multiply_tile(strip, first, n, 1, is_paired);                        \
     break;
     switch (height) {
       TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
@@ -78,6 +83,11 @@ static void multiply_strip(const Strip *strip, int rows) {
     }
     first += height;
   }
+}
+
+static void multiply_strip(const Strip *strip, int rows) {
+  if (strip->is_paired && HAS_PAIRS) multiply_tiles(strip, rows, true);
+  else multiply_tiles(strip, rows, false);
 }
 
 // The address may lie beyond the matrix.
@@ -188,33 +198,37 @@ static void multiply_strip_through_mask(const Product *p, const Strip *strip, co
   }
 }
 
-static void multiply_rows(const Product *p, const Row *rows, int count, Block block) {
+static void multiply_rows(const Layer *l, const Product *p, const Row *rows, int count, Block block) {
   _Alignas(64) float dropped[BLOCK_ROWS * BLOCK_DEPTH], unmasked[BLOCK_ROWS * PANEL];
-  const bool is_masked = p->result_mask.data;
+  const bool is_masked = p->result_mask.data, is_paired = takes_pairs(l);
   Strip strip;  // Clearing it would take as long as a small product.
-  strip.left_step = 1, strip.right_step = PANEL;
+  strip.left_step = 1, strip.right_step = PANEL, strip.is_paired = is_paired;
   for (int r = 0; r < count; r++) {
     strip.result[r] = is_masked ? unmasked + r * PANEL : (float *)row_of(p->result, rows[r]);
   }
   // With no depth at all, one round writes the zeros.
   for (Index k = 0; k < most(p->depth, 1); k += BLOCK_DEPTH) {
-    const Index depth = strip.depth = least(BLOCK_DEPTH, p->depth - k);
+    const Index depth = least(BLOCK_DEPTH, p->depth - k);
+    strip.depth = (depth + is_paired) >> is_paired;
     const bool adds = p->adds || k > 0;
     strip.adds = adds && !is_masked;
     for (int r = 0; r < count; r++) {
       strip.left[r] = row_of(p->left, rows[r]) + k;
-      if (!p->left_mask.data) continue;
-      const float *from = strip.left[r], *mask = row_of(p->left_mask, rows[r]) + k;
-      float *to = dropped + r * round_up(depth, LANES);
+      if (!p->left_mask.data && !is_paired) continue;
+      const float *mask = p->left_mask.data ? row_of(p->left_mask, rows[r]) + k : NULL;
+      float *to = dropped + r * round_up(strip.depth, LANES);
       for (Index j = 0; j < depth; j += LANES) {
-        store(to + j, LANES, load(from + j, depth - j) * load(mask + j, depth - j));
+        Vector value = load(strip.left[r] + j, depth - j);
+        if (mask) value *= load(mask + j, depth - j);
+        if (is_paired) store_pairs(to + j / 2, value);
+        else store(to + j, LANES, value);
       }
       strip.left[r] = to;
     }
     for (Index column = block.first_column; column < block.end_column; column += PANEL) {
       strip.first_column = is_masked ? 0 : column;
       strip.columns = least(PANEL, block.end_column - column);
-      strip.right = p->packed_right + column * p->depth + k * PANEL;
+      strip.right = p->packed_right + column * p->depth + (k >> is_paired) * PANEL;
       if (is_masked) multiply_strip_through_mask(p, &strip, rows, count, column, adds);
       else multiply_strip(&strip, count);
     }
@@ -224,7 +238,7 @@ static void multiply_rows(const Product *p, const Row *rows, int count, Block bl
 static void multiply(const Layer *l, const Product *p, Block block) {
   Row rows[BLOCK_ROWS], at = {block.first_step, block.first_member};
   for (int count; (count = next_rows(l, block, &at, rows, BLOCK_ROWS));) {
-    multiply_rows(p, rows, count, block);
+    multiply_rows(l, p, rows, count, block);
   }
 }
 

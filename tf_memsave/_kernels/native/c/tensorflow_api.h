@@ -30,6 +30,7 @@ enum { TF_OK = 0, TF_INVALID_ARGUMENT = 3, TF_RESOURCE_EXHAUSTED = 8 };
   F(int, GetCode, const TF_Status *)                                                               \
   F(int, NumDims, const TF_Tensor *)                                                               \
   F(int64_t, Dim, const TF_Tensor *, int)                                                          \
+  F(size_t, TensorByteSize, const TF_Tensor *)                                                     \
   F(void *, TensorData, const TF_Tensor *)                                                         \
   F(void, DeleteTensor, TF_Tensor *)                                                               \
   F(void, GetInput, TF_OpKernelContext *, int, TF_Tensor **, TF_Status *)                          \
@@ -43,6 +44,10 @@ enum { TF_OK = 0, TF_INVALID_ARGUMENT = 3, TF_RESOURCE_EXHAUSTED = 8 };
   F(void, OpKernelConstruction_Failure, TF_OpKernelConstruction *, TF_Status *)                    \
   F(void, OpKernelConstruction_GetAttrInt32, TF_OpKernelConstruction *, const char *, int32_t *,   \
     TF_Status *)                                                                                   \
+  F(void, OpKernelConstruction_GetAttrSize, TF_OpKernelConstruction *, const char *, int32_t *,    \
+    int32_t *, TF_Status *)                                                                        \
+  F(void, OpKernelConstruction_GetAttrInt32List, TF_OpKernelConstruction *, const char *,          \
+    int32_t *, int, TF_Status *)                                                                   \
   F(void, OpKernelConstruction_GetAttrBool, TF_OpKernelConstruction *, const char *,               \
     unsigned char *, TF_Status *)                                                                  \
   F(void, OpKernelConstruction_GetAttrString, TF_OpKernelConstruction *, const char *, char *,     \
