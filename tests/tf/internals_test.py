@@ -25,6 +25,9 @@ class InternalsTest(absltest.TestCase):
         self.assertEqual(internals.get_keras_mask(embedded).numpy().tolist(), [[True, False]])
         self.assertIsNone(internals.get_keras_mask(tf.zeros([1])))
 
+    def test_conv_lstm_cell(self):
+        self.assertIs(type(keras.layers.ConvLSTM2D(1, 1).cell), internals.ConvLSTMCell)
+
     def test_dynamic_update_slice(self):
         update = tf.function(internals.dynamic_update_slice, jit_compile=True)
         self.assertEqual(

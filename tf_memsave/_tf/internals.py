@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras.src import ops as keras_ops
 from keras.src.backend.common import stateless_scope as keras_stateless_scope
 from keras.src.backend.common import symbolic_scope
+from keras.src.layers.rnn.conv_lstm import ConvLSTMCell as ConvLSTMCell
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.core.function.polymorphism import function_cache

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_memsave._kernels.cells import conv_lstm
 from tf_memsave._kernels.function.traced_step import (
     TracedStep,
     checked_carry,
@@ -92,6 +93,8 @@ def broadcast_state(call: RecurrentCall, first: FirstCall) -> None:
 
 
 def _call_cell(call: RecurrentCall, x: tf.Tensor, state: Tensors) -> tuple[Any, Any]:
+    if conv_lstm.applies_to(call.layer.cell, call.training):
+        return conv_lstm.step(call.layer.cell, x, state, call.training)
     return call.run_cell(x, tuple(call.nested(state)))
 
 

@@ -12,7 +12,7 @@ from tf_memsave._tf.aliases import Tensors
 
 
 def members(cell: Any) -> list[Any]:
-    is_stack = type(cell) is keras.layers.StackedRNNCells and _is_unaltered(cell)
+    is_stack = type(cell) is keras.layers.StackedRNNCells and is_unaltered(cell)
     return list(cell.cells) if is_stack else [cell]
 
 
@@ -39,7 +39,7 @@ def constants_of(cell: Any, training: bool) -> Tensors:
 
 def _config_of(cell: Any, training: bool) -> steps.CellConfig | None:
     kind = _kind_of(cell)
-    if kind is None or not _is_unaltered(cell):
+    if kind is None or not is_unaltered(cell):
         return None
     # Any tensor may stand in a weight's place, but the kernel does not broadcast a bias.
     if cell.use_bias and tuple(np.shape(cell.bias))[-1:] != (cell.kernel.shape[-1],):
@@ -60,7 +60,7 @@ def _kind_of(cell: Any) -> type[steps.Cell] | None:
     return kinds.get(type(cell))
 
 
-def _is_unaltered(cell: Any) -> bool:
+def is_unaltered(cell: Any) -> bool:
     return (
         "call" not in vars(cell)
         and cell.built
