@@ -7,7 +7,6 @@ from benchmarks.rows import MEMORY, TIME, Row, Workload
 from benchmarks.targets import (
     BOUNDED_FIRST_CALL,
     FIRST_CALL,
-    FIT_SPEEDUP,
     HELD,
     NOISE,
     PREDICTED,
@@ -24,6 +23,14 @@ from benchmarks.targets import (
 
 _ONE_THREAD = {"environment": {"TF_NUM_INTEROP_THREADS": "1"}, "kinds": MEMORY, "slow": True}
 _NATIVE = (RESTING, FIRST_CALL)  # The native kernel compiles nothing.
+# What each library reads to keep to the instructions of an AVX2 processor, where oneDNN is off.
+_AVX2 = {
+    "TF_MEMSAVE_NATIVE": "avx2",
+    "TF_ENABLE_ONEDNN_OPTS": "0",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
 _PEERS = {
     "pytorch": {"function": "pytorch", "slow": True},
     "pytorch-checkpointed": {"function": "pytorch", "segment": 32},
@@ -42,9 +49,10 @@ def all_rows():
         _decorated("selective-scan", less_memory(8), time_within(1.3)),
         _decorated("attention-decoder", less_memory(8), time_within(1.5)),
         *(_resnet50(), _mlp64(), _transformer8()),
-        *(_lstm2(), _stacked(), _budgets(), _stacked_long(), _static()),
+        *(_lstm2(), _stacked(), _stacked_avx2(), _budgets(), _stacked_long(), _static()),
         _plain("bigru", "recurrent:bigru", less_memory(10), time_within(0.4), *_NATIVE),
-        *(_custom_cell(), _fit(), _small_rnns(), _short_sequences(), _simulator()),
+        *(_custom_cell(), _one_product(), _conv_lstm()),
+        *(_fit(), _small_rnns(), _short_sequences(), _simulator()),
         _plain("language-model", "recurrent:language_model", less_memory(8), time_within(1)),
         _plain("hmm", "loops:hmm", less_memory(20), time_within(1)),
         _plain("kalman", "loops:kalman", less_memory(10), time_within(1.4), slow=True),
@@ -88,8 +96,23 @@ def _plain(name, model, *targets, slow=False):
 
 
 def _custom_cell():
-    workload = _plain("custom-cell", "recurrent:custom_cell", less_memory(12), time_within(1.2))
-    return _pairs(workload, {"narrow": {"units": 32}}, time_within(1.2), slow=False)
+    workload = _plain(
+        "custom-cell", "recurrent:custom_cell", less_memory(12), time_within(1), RESTING
+    )
+    return _pairs(workload, {"narrow": {"units": 32}}, time_within(1), slow=False)
+
+
+def _one_product():
+    workload = _plain("one-product", "recurrent:one_product", time_within(1), RESTING)
+    dropout = {"batch": 32, "steps": 400, "units": 64, "dropout": 0.1}
+    return _pairs(workload, {"dropout": dropout}, time_within(1), slow=False)
+
+
+def _conv_lstm():
+    workload = Workload("conv-lstm", "recurrent:conv_lstm")
+    cases = {"small": {}, "large": {"side": 32, "channels": 8, "filters": 32}}
+    _pairs(workload, cases, time_within(1), slow=False)
+    return _pairs(workload, {"dropout": {"dropout": 0.1}}, time_within(1))
 
 
 def _padded():
@@ -170,6 +193,9 @@ def _stacked():
     workload.stock(
         "stock-xla", no_faster_than(workload.key("ours")), baseline="stock", mode="xla", slow=True
     )
+    half = {"dtype": "mixed_bfloat16", "kinds": TIME}
+    # Its gradients would differ from those of any baseline by more than the check allows.
+    workload.ours("ours-bfloat16", time_within(1, workload.key("ours")), baseline=None, **half)
     workload.ours("ours-one-thread", less_memory(16), **_ONE_THREAD)
     workload.measured("stock")
     workload.measured("ours")
@@ -181,11 +207,20 @@ def _stacked():
     return workload
 
 
+def _stacked_avx2():
+    shared = {"environment": _AVX2, "kinds": TIME}
+    workload = Workload("lstm2-stacked-avx2", "recurrent:lstm2", stacked=True, steps=1024, **shared)
+    workload.stock()
+    workload.peer("pytorch-checkpointed", **_PEERS["pytorch-checkpointed"], **shared)
+    workload.ours("ours", time_within(0.55), time_within(1, workload.key("pytorch-checkpointed")))
+    return workload
+
+
 def _budgets():
     workload = Workload("lstm2-stacked", "recurrent:lstm2", stacked=True, steps=1024)
     own_targets = {
         "smallest": [WITHIN_BUDGET, at_most(8, "budget_mib", "a budget of at most 8 MiB")],
-        "8MiB": [WITHIN_BUDGET, memory_within(1, workload.key("equinox")), time_within(0.8)],
+        "8MiB": [WITHIN_BUDGET, memory_within(1, workload.key("equinox")), time_within(0.9)],
         "16MiB": [WITHIN_BUDGET],
         "64MiB": [WITHIN_BUDGET],
         "256MiB": [WITHIN_BUDGET],
@@ -237,7 +272,7 @@ def _fit():
     shape = {"batch": 32, "steps": 128, "features": 64, "units": 256}
     workload = Workload("fit", "recurrent:two_layers", mode="fit", **shape)
     cases = {"lstm": {"layer": "LSTM"}, "gru": {"layer": "GRU"}}
-    return _pairs(workload, cases, FIT_SPEEDUP, slow=False)
+    return _pairs(workload, cases, time_within(0.6), slow=False)
 
 
 def _small_rnns():

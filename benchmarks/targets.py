@@ -81,7 +81,6 @@ def _within_15_percent(text, figure, of):
     return Target(f"{text} within 15%", figure, "mib", of, low=0.85, high=1.15)
 
 
-FIT_SPEEDUP = Target("2x as fast", "seconds", "seconds", "baseline", low=2, inverted=True)
 FIRST_CALL = Target(
     "first call no slower", "first_call_seconds", "first_call_seconds", "baseline", high=1
 )

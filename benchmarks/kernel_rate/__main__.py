@@ -25,7 +25,7 @@ from tf_memsave._kernels.cells import keras_cells
 from tf_memsave._kernels.native import library, ops
 from tf_memsave._loops.kernel import Span
 
-_TURN_FLOPS = 5e9
+_TURN_FLOPS, _MOST_REPEATS = 5e9, 200
 _PEAK_ROUNDS = 5_000_000
 
 
@@ -81,7 +81,7 @@ def kernel_work(arguments, instructions):
         return ops.backward(config, weights, span, reserve, d_state, hs, True, True, **how)[0]
 
     def repeated(run, flops):
-        count = max(round(_TURN_FLOPS / flops), 1)
+        count = min(max(round(_TURN_FLOPS / flops), 1), _MOST_REPEATS)
         loop = functools.partial(tf.while_loop, lambda _: True, lambda state: [run(state)], [first])
         function = tf.function(lambda: loop(maximum_iterations=count), autograph=False)
         return lambda: function() and count * flops

@@ -33,6 +33,7 @@ def normal(*shape):
 
 def squared_error(outputs):
     # Against a constant, the error of a normalised output would not depend on the model.
+    outputs = tf.cast(outputs, tf.float32)
     return tf.reduce_mean(tf.square(outputs - tf.linspace(-0.5, 0.5, outputs.shape[-1])))
 
 

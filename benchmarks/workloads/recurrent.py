@@ -11,12 +11,14 @@ from benchmarks.workloads.problem import Problem, normal, regression, squared_er
 _HAND_SEGMENT = 32
 
 
-def lstm2(variant, batch=32, steps=1024, stacked=False, **options):
+def lstm2(variant, batch=32, steps=1024, stacked=False, dtype=None, **options):
     layers, units = _layers(variant), lstm_data.UNITS
+    options["dtype"] = dtype
     if variant == "recompute_grad":
         options["return_state"] = True
     if stacked:
-        chain = [layers.RNN([keras.layers.LSTMCell(units) for _ in range(2)], **options)]
+        cells = [keras.layers.LSTMCell(units, dtype=dtype) for _ in range(2)]
+        chain = [layers.RNN(keras.layers.StackedRNNCells(cells, dtype=dtype), **options)]
     else:
         chain = [
             layers.LSTM(units, return_sequences=True, **options),
@@ -51,6 +53,17 @@ def bigru(variant, batch=64, steps=2000, **options):
 def custom_cell(variant, batch=32, steps=2048, units=256, **options):
     layer = _layers(variant).RNN(NormalisedLSTMCell(units), **options)
     return regression([layer], normal(batch, steps, 32))
+
+
+def one_product(variant, batch=64, steps=1777, units=192, dropout=0.0, **options):
+    layer = _layers(variant).RNN(OneProductCell(units, dropout), **options)
+    return regression([layer], normal(batch, steps, 16))
+
+
+def conv_lstm(variant, batch=4, steps=24, side=16, channels=2, filters=8, dropout=0.0, **options):
+    rates = {"dropout": dropout, "recurrent_dropout": dropout, "seed": 1}
+    layer = _layers(variant).ConvLSTM2D(filters, 3, padding="same", **rates, **options)
+    return regression([layer], normal(batch, steps, side, side, channels))
 
 
 def language_model(variant, batch=20, steps=512, vocabulary=10_000, units=120):
@@ -100,6 +113,21 @@ class NormalisedLSTMCell(keras.layers.Layer):
         c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
         h = tf.sigmoid(o) * tf.tanh(self.carry_norm(c))
         return h, [h, c]
+
+
+class OneProductCell(keras.layers.Layer):
+    """A cell with so little to do that the loop around it shows."""
+
+    def __init__(self, units, dropout, **kwargs):
+        super().__init__(**kwargs)
+        self.state_size, self.dropout = units, keras.layers.Dropout(dropout, seed=1)
+
+    def build(self, input_shape):
+        self.kernel = self.add_weight(shape=(input_shape[-1] + self.state_size, self.state_size))
+
+    def call(self, x, states, training=False):
+        h = self.dropout(tf.tanh(tf.concat([x, *states], -1) @ self.kernel), training=training)
+        return h, [h]
 
 
 def _layers(variant):

@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 
 import tf_memsave as ms
 from benchmarks import peak
+from benchmarks.workloads.recurrent import OneProductCell
 from tests import memory_probe, processes
 from tests import recurrent_support as support
 
@@ -17,7 +18,7 @@ BATCH, UNITS, STEPS = 256, 32, 256
 LAYER_MIB = 6 * BATCH * UNITS * STEPS * 4 / 2**20
 
 
-def layers_step(layers, mode="graph"):
+def layers_step(layers, mode="graph", training=False):
     x = tf.ones([BATCH, STEPS, 1])
     model = keras.Sequential(layers)
     model.build(x.shape)
@@ -25,7 +26,7 @@ def layers_step(layers, mode="graph"):
 
     def step():
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(call(x, training=False))
+            loss = tf.reduce_sum(call(x, training=training))
         return tape.gradient(loss, model.trainable_weights)
 
     return step if mode == "tape outside" else support.in_mode(mode, step)
@@ -38,6 +39,11 @@ def two_lstms(mode="graph", **options):
 
 def stack(mode="graph", cell=keras.layers.LSTMCell, **options):
     return layers_step([ms.layers.RNN([cell(UNITS), cell(UNITS)], **options)], mode)
+
+
+def custom_cell(**options):
+    layer = ms.layers.RNN(OneProductCell(4 * UNITS, dropout=0.1), **options)
+    return layers_step([layer], training=True)
 
 
 def pendulums(run):
@@ -108,7 +114,7 @@ class MemoryTest(parameterized.TestCase):
         # The carry alone, at every step, would be 62 MiB.
         self.assertLess(self.peaks[case], 20)
 
-    @parameterized.parameters((stack, 6), (swing_while, 4))
+    @parameterized.parameters((stack, 6), (swing_while, 4), (custom_cell, 8))
     def test_a_budget_is_held(self, make, mib):
         # A process of its own: the heap that other cases leave behind blurs a few MiB.
         self.assertLess(memory_probe.peak_mib(make, memory_budget=f"{mib}MiB"), 1.1 * mib)

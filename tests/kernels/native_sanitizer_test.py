@@ -11,6 +11,7 @@ import pytest
 from tests import compilers
 
 CHECKOUT = pathlib.Path(__file__).parents[2]
+TESTS = "native_ops_test.py", "script_ops_test.py"
 
 
 @pytest.mark.slow
@@ -22,7 +23,12 @@ def test_the_ops_stay_within_their_memory(tmp_path):
         compilers.skip_outside_ci("This gcc has no AddressSanitizer.")
     unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(CHECKOUT / "tf_memsave", tmp_path / "tf_memsave", ignore=unbuilt)
-    for name in ("setup.py", "setup.cfg", "README.md", "tests/kernels/native_ops_test.py"):
+    for name in (
+        "setup.py",
+        "setup.cfg",
+        "README.md",
+        *(f"tests/kernels/{test}" for test in TESTS),
+    ):
         shutil.copy(CHECKOUT / name, tmp_path)
 
     def run(*arguments, **variables):
@@ -37,7 +43,7 @@ def test_the_ops_stay_within_their_memory(tmp_path):
     [library] = tmp_path.glob("tf_memsave/**/*.so")
     assert b"__asan_report_store" in library.read_bytes()
     output = run(
-        *("-m", "pytest", "-q", "--capture=no", "native_ops_test.py"),
+        *("-m", "pytest", "-q", "--capture=no", *TESTS),
         # The sanitizer has to find the C++ library when it starts.
         LD_PRELOAD=f"{runtime} libstdc++.so.6",
         ASAN_OPTIONS="detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0",

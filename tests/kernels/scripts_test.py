@@ -3,17 +3,17 @@
 import functools
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 import tf_memsave as ms
 from tests import recurrent_support as support
+from tests import steps
+from tests.kernels.native_layers_test import jacobian, second_order
+from tests.step.passes.chunks_support import forced_chunks
 from tf_memsave._kernels.native import library
-from tf_memsave._kernels.scripts import ops, portability
-from tf_memsave._kernels.scripts.script import Buffer, Extent, Instruction, Op, Role, Script, Value
-from tf_memsave._loops.kernel import Span
+from tf_memsave._kernels.scripts import ops
 from tf_memsave.layers import _general_path
 
 LIBRARY = library.load()
@@ -35,7 +35,7 @@ class Cell(keras.Layer):
 
     def build(self, shape):
         units = self.output_size
-        self.w = self.add_weight(shape=(shape[-1] + units, 2 * units))
+        self.kernel = self.add_weight(shape=(shape[-1] + units, 2 * units))
         self.u, self.b = self.add_weight(shape=(units, units)), self.add_weight(shape=(units,))
         self.gain = self.add_weight(shape=(), initializer="ones")
         self.norm.build((None, units))
@@ -45,13 +45,13 @@ class Cell(keras.Layer):
         return y, new_states
 
     def halves(self, x, h):
-        return tf.split(tf.concat([x, h], -1) @ self.w, 2, axis=1)
+        return tf.split(tf.concat([x, h], -1) @ self.kernel, 2, axis=1)
 
 
 def gated(cell, x, h, c):
     gate, candidate = cell.halves(x, h)
     c = tf.sigmoid(gate + cell.b) * c + K.hard_sigmoid(4 * gate) * tf.tanh(candidate)
-    h = tf.tanh(cell.norm(c)) * cell.gain
+    h = tf.tanh(cell.norm(c) @ cell.u) * cell.gain
     return h, h, c
 
 
@@ -75,7 +75,7 @@ def dropped_for_all(cell, x, h, c):
 def sliced(cell, x, h, c):
     """It takes slices of a weight and of a product, uses a matrix twice, and swaps its states."""
     units = cell.output_size
-    z = x @ cell.w[:-units] + h @ tf.sin(cell.w[-units:])
+    z = x @ cell.kernel[:-units] + h @ tf.sin(cell.kernel[-units:])
     y = tf.nn.relu(z[:, 1 : units + 1] @ cell.u) @ cell.u * z[..., 0, None]
     y /= tf.sqrt(tf.reduce_sum(y * y, 1) + 1)[:, None]
     return y + tf.zeros_like(h), c, tf.clip_by_value(y - tf.stop_gradient(h), -0.3, 0.3)
@@ -118,7 +118,7 @@ def is_scripted(monkeypatch):
 
 
 def pair(step, shape, units=5, **options):
-    options |= {"return_state": True}
+    options.setdefault("return_state", True)
     stock = keras.layers.RNN(Cell(step, units), **options)
     ours = ms.layers.RNN(Cell(step, units), segment_length=4, **options)
     support.share_weights(stock, ours, shape)
@@ -165,13 +165,37 @@ def test_a_subclass_with_masks_for_each_member(is_scripted):
     assert is_scripted == [True]
 
 
-def test_one_trace_serves_every_batch_size_and_compiles_nothing():
-    stock, ours, x = pair(gated, (4, 6, 2))
+@pytest.mark.parametrize("step", [gated, dropped])
+def test_one_trace_serves_every_batch_size_and_compiles_nothing(step):
+    stock, ours, x = pair(step, (4, 6, 2))
     trace = tf.function(ours).get_concrete_function(tf.TensorSpec([None, None, 2]))
     functions = trace.graph.as_graph_def().library.function
     assert not any(function.attr["_XlaMustCompile"].b for function in functions)
+    assert not any("Random" in node.op for function in functions for node in function.node_def)
     for batch in (4, 1, 0):
         support.assert_same(trace(x[:batch]), stock(x[:batch]), 1e-5)
+
+
+@pytest.mark.parametrize("derivative", [second_order, jacobian])
+@pytest.mark.slow
+def test_other_derivatives(derivative):
+    stock, ours, x = pair(gated, (2, 5, 2), return_state=False)
+    support.assert_same(derivative(ours, x), derivative(stock, x), 1e-4)
+
+
+@pytest.mark.parametrize(("step", "shape"), [(dropped, [None, None, 2]), (noisy, [3, 19, 2])])
+def test_stock_layers_in_chunks_of_time(step, shape, is_scripted):
+    def gradients(decorate):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.RNN(Cell(step, 8), return_sequences=True) for _ in range(2)]
+        model = keras.Sequential([keras.Input(shape[1:]), *layers, keras.layers.Dense(30)])
+        function = tf.function(decorate(steps.gradient_step(model)), [tf.TensorSpec(shape)])
+        return [function(steps.normal(3, 19, 2)) for _ in range(2)]
+
+    with forced_chunks(size=4) as chunks:
+        ours = gradients(ms.checkpoint_gradients)
+    assert is_scripted and all(is_scripted) and 1 in [own.axis for own in chunks]
+    steps.assert_close(ours, gradients(lambda step: step), 1e-4)
 
 
 def test_a_saved_gradient_loads_without_the_op(tmp_path):
@@ -189,75 +213,3 @@ def test_a_saved_gradient_loads_without_the_op(tmp_path):
     }
     served = tf.saved_model.load(str(tmp_path))
     support.assert_same(served.signatures["serving_default"](x), step(stock, x), 1e-4)
-
-
-def script_with_every_op(width):
-    """Each op has an output. The last operands are a column, a shared row and a matrix."""
-    buffers = [Buffer(Role.INPUT, Extent.SPAN, width + 1), Buffer(Role.INPUT, Extent.SHARED, width)]
-    buffers += [Buffer(Role.INPUT, Extent.MATRIX, width, width)]
-    buffers += [Buffer(Role.SCRATCH, Extent.SPAN, width + 1)]
-    x, column, shared = Value(0, 1, width), Value(0, 0, 1), Value(1, 0, width)
-    matrix, kept = Value(2, 0, width), Value(3, 1, width)
-    code = [Instruction(Op.COPY, kept, x, x, x)]
-    seconds = {Op.PRODUCT: matrix, Op.TRANSPOSED_PRODUCT: matrix, Op.MATRIX_GRADIENT: kept}
-    for op in Op:
-        extent = Extent.MATRIX if op == Op.MATRIX_GRADIENT else Extent.SPAN
-        buffers.append(Buffer(Role.OUTPUT, extent, 1 if op == Op.SUM else width, width))
-        result = Value(len(buffers) - 1, 0, buffers[-1].width)
-        first = Value(0, 0, 2) if op == Op.UNIFORM else x
-        code.append(Instruction(op, result, first, seconds.get(op, shared), column))
-    return Script(tuple(buffers), tuple(code), reverses=True)
-
-
-def run(script, batch, values=None, function=ops.run, **settings):
-    rng = np.random.default_rng(0)
-    shapes = [ops.shape_of(script.buffers[i], 3, batch) for i in script.inputs]
-    inputs = [
-        tf.constant(rng.choice(values, s) if values else rng.normal(size=s), "float32")
-        for s in shapes
-    ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "settings", functools.partial(dict, library.settings(), **settings))
-        return function(script, inputs, Span([], 3, tf.range(3)), batch)
-
-
-@pytest.mark.parametrize(("batch", "width"), [(1, 1), (7, 19), (131, 70), (3, 270)])
-def test_every_op_on_every_instruction_set_and_any_number_of_threads(batch, width):
-    script = script_with_every_op(width)
-    expected = run(script, batch, function=portability.run)
-    for instructions in LIBRARY.instruction_sets:
-        alone, shared = (run(script, batch, instructions=instructions, threads=n) for n in (1, 5))
-        for op, a, b, e in zip(Op, alone, shared, expected, strict=True):
-            np.testing.assert_array_equal(a, b, err_msg=op.name)
-            scale = np.nanmax(np.abs(e), initial=0)
-            np.testing.assert_allclose(
-                a, e, rtol=0, atol=2e-6 * scale * (op != Op.UNIFORM), err_msg=op.name
-            )
-
-
-def test_pointwise_ops_at_zero_infinity_and_nan():
-    script, values = script_with_every_op(64), [0, 1, -1, 88.6, 89, -80, np.inf, -np.inf, np.nan]
-    expected = run(script, 8, values, portability.run)
-    for instructions in LIBRARY.instruction_sets:
-        actual = run(script, 8, values, instructions=instructions)
-        for op, a, e in zip(list(Op)[: Op.SUM], actual, expected):
-            np.testing.assert_allclose(a, e, rtol=1e-6, atol=1e-30, err_msg=op.name)
-
-
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        {"a": Value(0, 2, 4)},
-        {"a": Value(99, 0, 4)},
-        {"b": Value(0, 0, 3)},
-        {"result": Value(0, 0, 4)},
-        {"op": Op.PRODUCT},
-        {"op": Op.UNIFORM},
-        {"op": Op.MATRIX_GRADIENT},
-        {"op": len(Op)},
-    ],
-)
-def test_a_wrong_instruction_is_refused(wrong):
-    script = script_with_every_op(4)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Instruction 0 of the script"):
-        run(script._replace(code=(script.code[0]._replace(**wrong),)), 2)

@@ -68,6 +68,9 @@ class SameNumbersTest(parameterized.TestCase):
         ("SimpleRNN", {"kernel_regularizer": "l2", "activity_regularizer": "l1"}),
         ("SimpleRNN", {"trainable": False, "dropout": 0.5}),
         ("ConvLSTM1D", {"padding": "same", "masked": np.arange(63).reshape(3, 7, 3) % 4 > 0}),
+        ("ConvLSTM2D", {"strides": 2, "use_bias": False, "dropout": 0.3, "training": True}),
+        ("ConvLSTM1D", {"dilation_rate": 2, "recurrent_dropout": 0.3, "training": True}),
+        ("ConvLSTM1D", {"data_format": "channels_first", "padding": "same", "steps": 2}),
         ("SimpleRNN", {"stateful": True, "calls": 3}),
         ("ConvLSTM3D", {"padding": "same", "dtype": "float32", "tolerance": 1e-4, "steps": 3}),
     )
@@ -139,7 +142,7 @@ class SameNumbersTest(parameterized.TestCase):
         self.assertEqual(y.dtype, layer.compute_dtype)
         self.assertEqual([g.numpy().item() for g in gradients], [3001, 3000, 3001])
 
-    @parameterized.parameters("LSTM", "custom")
+    @parameterized.parameters("LSTM", "custom", "ConvLSTM1D")
     def test_mixed_precision_is_close_to_stock(self, kind):
         stock, ours, x = pair(kind, dtype="mixed_float16", segment_length=4)
         expected, actual = (support.results_and_gradients(m, "eager", x) for m in (stock, ours))

@@ -1,4 +1,5 @@
 """Custom cells on the native library, which interprets a script of their step.
 
-traced step -> `translation` -> `formula` -> `gradient` -> `passes` -> `script` -> `ops`
+`translation` turns a traced step into a `formula`, and `gradient` differentiates that. `passes`
+links the scripts for a span, `ops` runs one, and `remainder` computes the inputs that they take.
 """

@@ -61,8 +61,8 @@ class Gradient:
         # For each buffer: a first column, and a term of the gradient from there on.
         self._terms: dict[int, list[tuple[int, Value]]] = collections.defaultdict(list)
         self.factors: dict[Value, list[tuple[Value, Value]]] = collections.defaultdict(list)
-        for value, d in seeds:
-            self._add(value, d)
+        for value, seed in seeds:
+            self._add(value, seed)
         for instruction in reversed(code):
             if instruction.op not in _RULES or (d := self.of(instruction.result)) is None:
                 continue
