@@ -11,7 +11,7 @@ import tf_memsave as ms
 from tests import recurrent_support as support
 from tests import steps
 from tests.kernels.native_layers_test import jacobian, second_order
-from tests.step.passes.chunks_support import forced_chunks
+from tests.tiling.chunks_support import forced_chunks
 from tf_memsave._kernels.native import library
 from tf_memsave._kernels.scripts import ops
 from tf_memsave.layers import _general_path

@@ -3,9 +3,9 @@
 import tensorflow as tf
 
 from tf_memsave._kernels.spans import once
-from tf_memsave._loops.sweeps.totals import sum_dtype
 from tf_memsave._tf import internals
 from tf_memsave._tf.aliases import Tensors
+from tf_memsave._tf.gradients import sum_dtype
 
 # Older XLA gives a transposed product a layout that its own CPU kernel then refuses.
 _TRANSPOSES_PRODUCTS = internals.RELEASE >= (2, 22)

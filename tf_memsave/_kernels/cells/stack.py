@@ -11,11 +11,11 @@ import tensorflow as tf
 from tf_memsave._kernels.cells import layer_span
 from tf_memsave._kernels.cells.steps import CellConfig
 from tf_memsave._loops.kernel import Inputs, Kernel, Layout, Span
-from tf_memsave._loops.sweeps.totals import sum_dtype
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.loops.plan import Sizes
 from tf_memsave._tf import nests
 from tf_memsave._tf.aliases import Gradients, Tensors
+from tf_memsave._tf.gradients import sum_dtype
 from tf_memsave._tf.shapes import byte_count, bytes_of, dimensions, maximum, minimum
 from tf_memsave._tf.traces import call_traced
 

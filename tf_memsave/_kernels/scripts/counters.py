@@ -9,10 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave._loops.kernel import Span
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program.pure import PureProgram
-from tf_memsave._tf import cloning, operations, traits
+from tf_memsave._tf import cloning, operations
 from tf_memsave._tf.aliases import Tensors
-from tf_memsave._tf.traits import Trait
 
 
 def over_span(

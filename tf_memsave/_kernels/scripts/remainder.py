@@ -11,10 +11,11 @@ from tf_memsave._kernels.scripts.script import Extent
 from tf_memsave._kernels.scripts.translation import Translation
 from tf_memsave._kernels.spans import over_steps
 from tf_memsave._loops.kernel import Span
+from tf_memsave._ops import traits
 from tf_memsave._program.emitter import Emitter, bind
 from tf_memsave._program.pure import PureProgram
 from tf_memsave._program.rule import Rule
-from tf_memsave._tf import operations, traits
+from tf_memsave._tf import operations
 from tf_memsave._tf.aliases import Gradients, Index, Tensors
 from tf_memsave._tf.shapes import dimensions
 

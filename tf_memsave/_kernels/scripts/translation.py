@@ -14,10 +14,11 @@ import tensorflow as tf
 
 from tf_memsave._kernels.scripts.formula import Formula
 from tf_memsave._kernels.scripts.script import Extent, Op, Role, Value
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
 from tf_memsave._program.pure import PureProgram
-from tf_memsave._tf import operations, traits
+from tf_memsave._tf import operations
 from tf_memsave._tf.gradients import is_differentiable
-from tf_memsave._tf.traits import Trait
 
 _UNIFORM = "StatelessRandomUniformV2"
 # On a CPU the automatic choice is Philox.
