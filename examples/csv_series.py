@@ -64,8 +64,8 @@ def _parse(cells: pd.Series, way: str) -> pd.Series:
     if way in (".", ","):
         thousands = rf"(?<=\d)(?<!\b0)(?<!\d{{4}})(?![{way}])[.,'\u2019\s](?=\d{{3}}\b)"
         digits = cells.str.replace(f"[$€£¥%]|{thousands}", "", regex=True).str.strip()
-        digits = digits.str.translate(str.maketrans(f".{way}\u2212", "?.-"))
-        return pd.to_numeric(digits.where(digits.str.contains(r"\d")), errors="coerce")
+        digits = digits.where(cells.str.contains(rf"^(?!.*[{way}]\d*[.,]).*\d"))
+        return pd.to_numeric(digits.str.translate(str.maketrans(f".{way}\u2212", "?.-")), "coerce")
     months = cells.str.replace(r"[- ]?Q(\d)$", lambda q: f"-{3 * int(q[1]) - 2:02}", regex=True)
     return pd.to_datetime(months, format=way, errors="coerce", utc=True).dt.tz_localize(None)
 

@@ -11,7 +11,7 @@ from keras import optimizers
 import tf_memsave as ms
 from tests import memory_probe
 from tests.steps import assert_close
-from tf_memsave._schedule import devices
+from tf_memsave import _target
 
 ROWS, WIDTH = 53, 12
 
@@ -77,8 +77,10 @@ def count_of_loops(step, tokens):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_weights_and_the_state_are_those_of_the_whole_update(name, monkeypatch):
-    small = dataclasses.replace(devices.CPU, smallest_weight_for_rows=1024, update_block_bytes=1000)
-    monkeypatch.setattr(devices, "CPU", small)
+    small = dataclasses.replace(
+        _target.device(), smallest_weight_for_rows=1024, update_block_bytes=1000
+    )
+    monkeypatch.setattr(_target, "device", lambda: small)
     make, loops = OPTIMIZERS[name]
     # Some rows come twice and some never, and there are as many tokens as rows.
     tokens = tf.constant(np.random.default_rng(0).integers(ROWS, size=ROWS), tf.int32)
