@@ -27,7 +27,7 @@ _BYTES_PER_PYTHON_BLOCK = 64
 _SLACK_TOLERANCE = 16
 _KEPT_TENSORS = (
     "tensors or arrays outlive their step, as in a list of outputs or states, or under a "
-    "GradientTape that spans steps."
+    "GradientTape that stays open from step to step."
 )
 
 

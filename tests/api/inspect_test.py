@@ -217,14 +217,14 @@ class CommandTest(absltest.TestCase):
         model.save(self.path)
         status, output = self.run_command()
         self.assertEqual(status, 0, output)
-        self.assertNotIn("stands in", output)
+        self.assertNotIn("A mean square", output)
 
     def test_mixed_precision_with_a_penalty_and_no_loss(self):
         layer = keras.layers.Dense(4, dtype="mixed_float16", activity_regularizer="l2")
         keras.Sequential([keras.Input((4,)), layer]).save(self.path)
         status, output = self.run_command()
         self.assertEqual(status, 0, output)
-        self.assertIn("stands in", output)
+        self.assertIn("A mean square", output)
 
     def test_a_budget(self):
         mlp(4).save(self.path)

@@ -12,7 +12,7 @@ class StepExamplesTest(parameterized.TestCase):
     def test_custom_step(self, loop):
         flags = ["--steps=17", "--batch_size=2", "--units=2", "--updates=2", loop]
         output = processes.run_module("examples.custom_step", *flags)
-        self.assertRegex(output, r"(?s)On the loop engine.*update 2: loss \d")
+        self.assertRegex(output, r"(?s)Checkpointed loops.*update 2: loss \d")
 
     def test_converted_fit(self):
         flags = ["--blocks=3", "--batch_size=1024", "--epochs=1"]

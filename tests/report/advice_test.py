@@ -220,7 +220,7 @@ def compiled(x, w):
     ("forward", "expected"),
     [
         (noisy, r"stateful random draws.*advice_test\.py:\d+.*tf\.random\.stateless"),
-        (looping, r'loop "while", which is not on the loop engine'),
+        (looping, r'loop "while", which is not checkpointed'),
         (compiled, r"tf_memsave\.recompute"),
     ],
 )

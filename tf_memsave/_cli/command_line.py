@@ -181,7 +181,7 @@ def _training_step(
     step.__name__ = model.name
     notes = []
     if targets is None:
-        notes.append("A mean square of the outputs stands in for the model's loss and metrics.")
+        notes.append("A mean square of the outputs replaces the model's loss and metrics.")
     if optimizer is None:
         notes.append("The model was saved with no optimizer, so none is counted.")
     return step, (inputs, targets), notes

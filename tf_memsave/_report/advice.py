@@ -96,7 +96,7 @@ class _Adviser:
             case Role.CHUNKS:
                 return f"the checkpoints and working memory of the chunks of {_place(largest)}"
             case Role.PLAIN_LOOP:
-                return f'held by the loop "{largest.op.name}", which is not on the loop engine'
+                return f'held by the loop "{largest.op.name}", which is not checkpointed'
             case Role.CALL:
                 return f'left by "{largest.op.name}", a call or branch that no plan can look into'
 

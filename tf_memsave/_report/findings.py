@@ -31,7 +31,7 @@ class Findings:
       kept: The tensors that the forward pass keeps for the backward pass, largest first.
       largest: The tensors alive at the plain step's peak, largest first.
       largest_after: The same at the checkpointed step's peak.
-      loops: The loops that run on this package's loop engine.
+      loops: The loops that are checkpointed.
       cpu_kernel: Which kernel runs the built-in recurrent cells in float32 on a CPU.
       chunks: What runs in chunks, along which axis, and how many.
       unhandled: What could not be checkpointed or predicted.

@@ -120,7 +120,7 @@ def _names(groups: Sequence[TensorGroup]) -> str:
 
 def lists(report: Findings) -> list[tuple[str, list[str]]]:
     kernel = [f"Built-in cells on a CPU: {report.cpu_kernel}"] if report.loops else []
-    titled = [("On the loop engine", [*report.loops, *kernel]), ("Not handled", report.unhandled)]
+    titled = [("Checkpointed loops", [*report.loops, *kernel]), ("Not handled", report.unhandled)]
     return [(heading, items) for heading, items in titled if items]
 
 

@@ -110,7 +110,7 @@ def _require_replayable(ops: list[tf.Operation]) -> None:
 def _as_clause(error: Exception) -> str:
     """The error's first sentence, without the traceback that AutoGraph puts before it."""
     message = str(error).rpartition("Error: ")[2].strip()
-    return f"the loop engine refuses it ({message.partition('. ')[0].rstrip('.')})"
+    return f"it cannot run as a checkpointed loop ({message.partition('. ')[0].rstrip('.')})"
 
 
 def gains_nothing_forward(
