@@ -12,12 +12,15 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-import keras
 import numpy as np
 from absl import app, flags
 
-import tf_memsave as ms
-from examples import text_files
+from examples import quiet, text_files
+
+with quiet.tensorflow_import():
+    import keras
+
+    import tf_memsave as ms
 
 
 @dataclasses.dataclass
@@ -124,21 +127,20 @@ def continue_text(model, alphabet, settings, count=200):
     return "".join(alphabet[codes])
 
 
-def print_table(outcomes):
-    shared = min(len(outcome.losses) for outcome in outcomes.values())
-    last = max(len(outcome.losses) for outcome in outcomes.values())
-    shown = sorted({1, shared, last})
-    header = [*(f"loss at {update}" for update in shown), "job's MiB", "first step, s", "s a step"]
-    print(f"\n{'':12}" + "".join(f"{title:>14}" for title in header))
-    for name, outcome in outcomes.items():
-        cells = [f"{outcome.losses[n - 1]:.4f}" if n <= len(outcome.losses) else "" for n in shown]
-        cells += [
-            f"{outcome.growth / 2**20:.0f}",
-            f"{outcome.first_seconds:.1f}",
-            f"{outcome.seconds:.2f}",
-        ]
-        print(f"{name:12}" + "".join(f"{cell:>14}" for cell in cells))
-    print("A job's MiB are how far `fit`, with validation, made the whole process grow.")
+def comparison(outcomes):
+    """A table with a column for each job, and the losses at the steps that all of them took."""
+    jobs = outcomes.values()
+    shared = min(len(job.losses) for job in jobs)
+    rows = {
+        "": list(outcomes),
+        "Growth of the process": [f"{job.growth / 2**20:,.0f} MiB" for job in jobs],
+        "First step, with tracing": [f"{job.first_seconds:.1f} s" for job in jobs],
+        "Each later step": [f"{job.seconds:.2f} s" for job in jobs],
+        **{f"Loss at step {n}": [f"{job.losses[n - 1]:.4f}" for job in jobs] for n in (1, shared)},
+    }
+    return "\n".join(
+        f"{title:24}" + "".join(f"{cell:>14}" for cell in cells) for title, cells in rows.items()
+    )
 
 
 def check_text(text, settings):
@@ -159,21 +161,21 @@ def main(argv):
     try:
         text = text_files.read_text(options.text, options.encoding)
         check_text(text, settings)
-        print(
-            f"tf_memsave: {settings.batch_size} sequences of {settings.length:,} characters a step",
-            flush=True,
-        )
+        print(f"Two LSTM layers, {settings.batch_size} x {settings.length:,} characters a step.")
+        print(f"Training with tf_memsave for {settings.updates} steps...", flush=True)
         run = train_in_a_new_process if options.compare else train
-        outcomes = {"tf_memsave": run(text, settings)}
+        outcomes = {"tf_memsave": (ours := run(text, settings))}
     except ValueError as error:
         sys.exit(str(error))
     if options.compare:
-        print("Stock Keras, from the same weights and on the same batches", flush=True)
         briefly = dataclasses.replace(settings, updates=min(settings.updates, 10))
-        outcomes["stock Keras"] = run(text, briefly, True)
-    print_table(outcomes)
+        print(f"Repeating the first {briefly.updates} steps with stock Keras...", flush=True)
+        outcomes = {"stock Keras": run(text, briefly, True), **outcomes}
+    print(f"\n{comparison(outcomes)}")
+    if options.compare:
+        print(f"\nAfter {settings.updates} steps, tf_memsave's loss is {ours.losses[-1]:.4f}.")
     if settings.prompt:
-        print(f"\n{outcomes['tf_memsave'].sample}")
+        print(f"\n{ours.sample}")
 
 
 def define_flags():

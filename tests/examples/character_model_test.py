@@ -28,10 +28,8 @@ class CharacterModelTest(parameterized.TestCase):
         output = processes.run_python(
             "-m", "examples.character_model", f"--text={path}", *options.split()
         )
-        self.assertRegex(
-            output,
-            r"loss at 10 +loss at 120 +job's MiB +first step, s +s a step\ntf_memsave .*\nstock",
-        )
+        self.assertRegex(output, r"stock Keras +tf_memsave\nGrowth of the process +\d+ MiB +\d+")
+        self.assertRegex(output, r"Loss at step 10 +[\d.]+ +[\d.]+\n\nAfter 120 steps")
         self.assertIn("brown fox\nthe quick", output)
 
     @parameterized.parameters(
