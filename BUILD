@@ -77,6 +77,7 @@ py_library(
     testonly = True,
     srcs = glob(["tests/**/*.py"]),
     data = [
+        "CHANGELOG.md",
         "README.md",
         "pyproject.toml",
         "setup.cfg",

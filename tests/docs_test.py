@@ -19,9 +19,11 @@ from absl.testing import absltest, parameterized
 import tf_memsave as ms
 
 _ROOT = pathlib.Path(__file__).parent.parent
-_PAGES = [_ROOT / "README.md", *sorted(_ROOT.glob("docs/**/*.md"))]
+_PAGES = [_ROOT / "README.md", _ROOT / "CHANGELOG.md", *sorted(_ROOT.glob("docs/**/*.md"))]
 _PYTHON_BLOCK = re.compile(r"^ *```python\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-_LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
+_LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)")
+_HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
+_INTERNAL_WORD = re.compile(r"\b(?:reserves?|spans?|stand-ins?|engine)\b", re.IGNORECASE)
 
 
 def _name(path):
@@ -30,6 +32,15 @@ def _name(path):
 
 def _containing(text, paths):
     return [(_name(path), path) for path in paths if text in path.read_text("utf-8")]
+
+
+def _prose(path):
+    return _PYTHON_BLOCK.sub("", path.read_text("utf-8"))
+
+
+def _anchors(path):
+    titles = _HEADING.findall(_prose(path))
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.usefixtures("source_lines")
@@ -74,12 +85,20 @@ class ExamplesTest(parameterized.TestCase):
         runpy.run_path(str(script), run_name="__main__")
 
 
-class LinksTest(parameterized.TestCase):
+class PagesTest(parameterized.TestCase):
     @parameterized.named_parameters((_name(path), path) for path in _PAGES)
     def test_links_lead_somewhere_in(self, path):
-        prose = _PYTHON_BLOCK.sub("", path.read_text("utf-8"))
-        folder = path.resolve().parent
-        self.assertEmpty([to for to in _LOCAL_LINK.findall(prose) if not (folder / to).exists()])
+        for file, anchor in _LOCAL_LINK.findall(_prose(path)):
+            target = path.resolve().parent / (file or path.name)
+            self.assertTrue(target.exists(), file)
+            if anchor:
+                self.assertIn(anchor, _anchors(target), file)
+
+    @parameterized.named_parameters(
+        (_name(path), path) for path in _PAGES if path.stem not in ("benchmarks", "contributing")
+    )
+    def test_internal_words_stay_out_of(self, path):
+        self.assertEmpty(_INTERNAL_WORD.findall(_prose(path)))
 
 
 if __name__ == "__main__":
