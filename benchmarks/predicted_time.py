@@ -8,7 +8,6 @@ is scaled by how much longer they take here.
 """
 
 import os
-import statistics
 import sys
 import time
 
@@ -18,7 +17,7 @@ import tensorflow as tf
 from benchmarks import budget_steps, model_commands, tensorflow_steps
 from benchmarks.workloads import zoo
 from tf_memsave import _target
-from tf_memsave._ops import table
+from tf_memsave._ops import histories, timing
 
 # Whether oneDNN is on, and whether XLA compiles the step.
 DEVICES = {"onednn": ("1", False), "no-onednn": ("0", False), "xla": ("1", True)}
@@ -33,12 +32,12 @@ def seconds_of(run):
         return time.perf_counter() - start
 
     run()
-    return statistics.median(once() for _ in range(_TURNS))
+    return min(once() for _ in range(_TURNS))
 
 
 def slowness():
     """The measured time of some products and sums, over the predicted one."""
-    x, weights = tf.ones([4096, 512]), tf.eye(512)
+    x, weights = tf.ones([16384, 96]), tf.eye(96)
 
     @tf.function(autograph=False)
     def layers(h):
@@ -46,12 +45,9 @@ def slowness():
             h = tf.maximum(h @ weights, h) * x + h
         return h
 
-    ops = [op for op in layers.get_concrete_function(x).graph.get_operations() if op.inputs]
-    sizes = (sum(4 * t.shape.num_elements() for t in (*op.inputs, *op.outputs)) for op in ops)
-    costs = (
-        table.seconds_of(op, n, lambda t: t.shape, _target.device()) for op, n in zip(ops, sizes)
-    )
-    return seconds_of(lambda: layers(x).numpy()) / sum(costs)
+    ops = layers.get_concrete_function(x).graph.get_operations()
+    predicted = timing.seconds_of(ops, histories.AsTraced(), _target.device())
+    return seconds_of(lambda: layers(x).numpy()) / predicted
 
 
 def compare(model, xla):

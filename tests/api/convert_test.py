@@ -90,7 +90,7 @@ class ConvertTest(parameterized.TestCase):
 
     def test_a_budget_that_short_batches_fit_does_not_leave_longer_ones_unplanned(self):
         model = keras.Sequential([keras.Input((None, 8)), *mlp(8).layers])
-        step = tf.function(ms.checkpoint_gradients(gradient_step(model), memory_budget="1GiB"))
+        step = tf.function(ms.checkpoint_gradients(gradient_step(model), memory_budget="4MiB"))
         self.assertEmpty(recomputed_ops(step, tf.TensorSpec([4, 16, 8])))
         self.assertNotEmpty(recomputed_ops(step, tf.TensorSpec([4, None, 8])))
 

@@ -170,7 +170,7 @@ class FittingTest(parameterized.TestCase):
 
         with (
             mock.patch.object(Trial, "peak_at", peak_at),
-            self.assertWarnsRegex(UserWarning, r"exceeded .* \(1, 16, 2\).* XLA takes 2MiB"),
+            self.assertWarnsRegex(UserWarning, r"XLA .* \(1, 16, 2\).* for it is 2MiB"),
         ):
             model.fit(lengths.map(lambda n: (tf.ones([1, n, 2]),) * 2), shuffle=False, verbose=0)
         self.assertEqual(asked[-2:], [8, 16])

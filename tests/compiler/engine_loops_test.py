@@ -152,9 +152,9 @@ def test_a_result_that_leaves_the_step_through_python():
 
 def test_a_loop_that_chunks_have_replaced_is_never_built():
     model = keras.Sequential(
-        [keras.Input((12, 4)), *(keras.layers.GRU(8, return_sequences=True) for _ in range(2))]
+        [keras.Input((40, 4)), *(keras.layers.GRU(8, return_sequences=True) for _ in range(2))]
     )
-    step, x = gradient_step(model), normal(2, 12, 4)
+    step, x = gradient_step(model), normal(2, 40, 4)
     with forced_chunks() as found:
         assert_close(ms.checkpoint_gradients(step)(x), step(x))
     loops = found[0].tiling.graph.known.stand_ins.values()

@@ -88,6 +88,14 @@ WHOLE = {
     **_called("StatelessRandomUniformInt", tf.shape, seed=SEED, minval=0, maxval=2),
     **_called("StatelessRandomUniformIntV2", tf.shape, minval=0, maxval=2, **KEY),
     **_called("StatelessTruncatedNormalV2", tf.shape, **KEY),
+    **_called("Multinomial", lambda x: x[:, 0, 0], num_samples=3),
+    **_called("StatelessMultinomial", lambda x: x[:, 0, 0], num_samples=3, seed=SEED),
+    **_called("RandomShuffle", tf.identity),
+    **_called("RandomGamma", tf.shape, alpha=[1.0, 2.0]),
+    **_called("RandomPoissonV2", tf.shape, rate=[1.0, 2.0]),
+    **_called("StatelessRandomGammaV2", tf.shape, seed=SEED, alpha=1.0),
+    **_called("StatelessRandomGammaV3", tf.shape, alpha=1.0, **KEY),
+    **_called("StatelessRandomPoisson", tf.shape, seed=SEED, lam=1.0, dtype=tf.int32),
     "Range": lambda x: (
         tf.range(1, 3 * tf.shape(x)[0], 2) if x.shape[0] is None else tf.range(1, 15, 2)
     ),

@@ -9,6 +9,9 @@ import pytest
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
+from tf_memsave._ops import traits
+from tf_memsave._ops.record import Trait
+from tf_memsave._program import variables
 from tf_memsave._program.program import trace
 from tf_memsave._tf import gradients
 
@@ -363,6 +366,10 @@ class ProgramTest(parameterized.TestCase):
         gc.collect()
         self.assertIsNone(reference())
         self.assertEqual(pure.captured_specs, [tf.TensorSpec([100, 3])])
+
+
+def test_every_write_that_has_a_record_can_be_made_pure():
+    assert traits.types_with(Trait.WRITES_VARIABLE) == variables.WRITES.keys() - {"RngReadAndSkip"}
 
 
 if __name__ == "__main__":

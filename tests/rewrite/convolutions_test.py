@@ -73,7 +73,8 @@ def bfloat16_step(wrap=lambda block: block):
 def test_biases_in_bfloat16_get_the_stock_gradient(batch):
     function = {"input_signature": [tf.TensorSpec([batch, 32, 32, 4])]}
     x = normal(8, 32, 32, 4)
-    assert_same_when_rewritten(bfloat16_step, x, tolerance=2e-2, function=function)
+    options = {"memory_budget": "50%", "chunking": False}
+    assert_same_when_rewritten(bfloat16_step, x, tolerance=2e-2, function=function, **options)
 
 
 def test_biases_in_bfloat16_get_the_stock_gradient_inside_recompute():

@@ -103,6 +103,62 @@ def test_random_networks(seed):
     assert_close(results, plain(x), 1e-4 if resizes else 1e-9)  # Those work in float32.
 
 
+def uneven_network(rng, h, weights):
+    """Ops that change the length of axis 1 in any way."""
+
+    def convolved(h, stride=1, padding="VALID", dilation=1):
+        shape = rng.randint(2, 4), 1, h.shape[-1], WIDTH
+        kernel = weights(
+            tf.constant(np.random.default_rng(rng.randrange(999)).normal(size=shape) / 2)
+        )
+        return tf.tanh(tf.nn.convolution(h, kernel, [stride, 1], padding, dilations=[dilation, 1]))
+
+    def padded(h, mode):
+        return tf.pad(h, [[0, 0], [rng.randint(0, 3), rng.randint(0, 3)], [0, 0], [0, 0]], mode)
+
+    layers = [
+        convolved,
+        lambda h: convolved(h, 2, rng.choice(["SAME", "VALID"])),
+        lambda h: convolved(h, 1, rng.choice(["SAME", "VALID"]), rng.randint(2, 3)),
+        lambda h: convolved(padded(h, rng.choice(["CONSTANT", "REFLECT", "SYMMETRIC"]))),
+        lambda h: h[:, rng.randint(0, 3) : -rng.randint(1, 3)],
+        lambda h: tf.nn.max_pool2d(h, [3, 1], [2, 1], "VALID"),
+        lambda h: tf.repeat(h, 2, axis=1),
+        lambda h: h - tf.reduce_mean(h, 1, keepdims=True),
+    ]
+    h = convolved(h, 1, "SAME")
+    for layer in rng.sample(layers, 4):
+        h = layer(h)
+    return h
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks_at_odd_and_unknown_lengths(seed):
+    is_known, is_compiled = seed % 2, seed % 6 in (2, 5)
+
+    def step(x):
+        made = []
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            watched = lambda weight: (tape.watch(weight), made.append(weight), weight)[-1]
+            y = uneven_network(random.Random(seed), x, watched)
+            loss = tf.reduce_mean(tf.sin(y + 1))
+        return loss, tf.identity(y), tape.gradient(loss, [x, *made])
+
+    lengths = [101 + seed] if is_known or is_compiled else [101 + seed, 64, 55]
+    options = {"jit_compile": is_compiled, "autograph": False}
+    options["input_signature"] = [
+        tf.TensorSpec([2, lengths[0] if is_known else None, 1, 2], tf.float64)
+    ]
+    ours, plain = (tf.function(f, **options) for f in (ms.checkpoint_gradients(step), step))
+    with forced_chunks([1, 2, 5][seed % 3], 1e-3, in_strips=True) as found:
+        for length in lengths:
+            x = tf.constant(np.random.default_rng(seed).normal(size=[2, length, 1, 2]))
+            assert_close(ours(x), plain(x), 1e-9)
+    windows = [op for own in found for op, split in own.region.splits.items() if split.window]
+    assert len(windows) > 3
+
+
 def unet(shape, width=4, normalise=None):
     convolution, pooling, transposed = (
         getattr(L, name.format(len(shape) - 1))

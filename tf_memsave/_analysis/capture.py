@@ -16,7 +16,7 @@ from tf_memsave._analysis.tolerance import leaving_alone
 from tf_memsave._loops import unknown_shapes
 from tf_memsave._loops.requests import StandIn
 from tf_memsave._loops.stand_ins import ForwardStandIn
-from tf_memsave._ops import histories, masking, table, traits
+from tf_memsave._ops import histories, masking, table, timing, traits
 from tf_memsave._ops.record import Trait
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Request
@@ -219,11 +219,7 @@ class _Describer:
         op, shapes = node.op, self._shapes
         kind = _kind_of(op, shapes)
         sizes = [value.size for value in node.outputs]
-        if kind not in (Kind.VIEW, Kind.FORWARDING, Kind.SHAPE) and not traits.has(
-            op, Trait.RESIDENT
-        ):
-            traffic = sum(sizes) + sum(map(shapes.size, op.inputs))
-            node.cost = table.seconds_of(op, traffic, shapes.of, self._device)
+        node.cost = timing.seconds_of([op], shapes, self._device)
         hidden = hidden_bytes(op, shapes, self._notes, self._device)
         sizes = [hidden.outputs.get(index, size) for index, size in enumerate(sizes)]
         node.scratch, node.is_counted = hidden.scratch, hidden.is_complete

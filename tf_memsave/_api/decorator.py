@@ -48,13 +48,13 @@ def checkpoint_gradients(
     Args:
       step: The function that opens the tape and calls its `gradient`. One that takes no gradient,
         such as a validation step, is chunked and held to the budget too.
-      checkpoints: "memory" finds the lowest peak for about one extra forward pass. "speed" keeps
+      checkpoints: "memory" finds the least product of peak memory and time. "speed" keeps
         matrix products and convolutions, and recomputes only cheap ops. "marked" keeps every
         tensor given to `mark`, and a list of names keeps those of these names.
       memory_budget: The most that the step may take above resting memory on each replica, as
         bytes, a size such as "512MiB", a share of the plain step's peak such as "25%", or "auto"
-        for what the device has free at the first trace, less a margin. The step then recomputes
-        as little as it can.
+        for what the device has free at the first trace, less a margin. The step then takes the
+        fastest plan that fits.
       chunking: Whether "memory" may compute huge tensors, such as logits, attention scores and the
         sequences between recurrent layers, a chunk at a time.
       swap_memory: Whether the checkpoints of the step's layers, loops and recurrences wait for

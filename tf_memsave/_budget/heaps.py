@@ -15,7 +15,6 @@ from tf_memsave._compiler.outcome import Outcome
 from tf_memsave._measuring import host
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.budget import Budget
-from tf_memsave._schedule.steps.memory import Usage
 from tf_memsave._tf import internals, placement
 
 
@@ -30,17 +29,20 @@ def restrain(budget: Budget | None, outcomes: Sequence[Outcome]) -> None:
     threads = max(tf.config.threading.get_inter_op_parallelism_threads(), psutil.cpu_count() or 1)
     room = (limit - outcome.plan.peak) / (threads + costs.FRAGMENTED_PEAKS)
     for threshold in costs.HEAP_THRESHOLDS:
-        if _peak_below(threshold, outcome.plan.usage) <= room:
+        if _peak_below(threshold, outcome) <= room:
             break
     if threshold < costs.HEAP_THRESHOLDS[0]:
         host.unmap_freed_blocks(threshold)
 
 
-def _peak_below(threshold: int, usage: Usage) -> int:
+def _peak_below(threshold: int, outcome: Outcome) -> int:
     """The most that the step's tensors under this size take together."""
+    usage = outcome.plan.usage
     changes = np.zeros(len(usage.nodes) + 2, np.int64)
     for value, buffer in usage.buffers.items():
         if buffer.value is value and value.size < threshold:
             changes[buffer.first] += value.size
             changes[buffer.last + 1] -= value.size
-    return int(changes.cumsum().max())
+    small = {own.request for own in outcome.chunks if own.largest_bytes < threshold}
+    working = [node.scratch * (node.works_for in small) for node in usage.nodes]
+    return int((changes.cumsum()[:-2] + working).max(initial=0))

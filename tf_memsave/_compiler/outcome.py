@@ -46,6 +46,11 @@ class Chunking(NamedTuple):
         return self.region.axis
 
     @property
+    def largest_bytes(self) -> float:
+        """Those of a chunk of that tensor."""
+        return self.size * self.tiling.tiles[self.region].sizes.largest
+
+    @property
     def repeated_cost(self) -> float:
         sizes = self.tiling.tiles[self.region].sizes
         return sizes.repeated_cost + sizes.margins_cost(self.size)

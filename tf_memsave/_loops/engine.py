@@ -69,7 +69,7 @@ def _stand_in(
             planner,
             options,
             lambda options: _plan(loop, planner, options, subject)[1],
-            cost_of_a_step(inputs, planner.sizes),
+            cost_of_a_step(loop.kernel, inputs, planner.sizes),
         )
     shapes = _output_shapes(loop, layout, steps)
     return ForwardStandIn(request, _sweep, loop, inputs, steps, options, shapes)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_memsave._schedule.devices import Device
 from tf_memsave._schedule.loops.plan import Sizes
 from tf_memsave._tf.aliases import Gradients, Index, Tensors
 
@@ -72,6 +73,10 @@ class Kernel(abc.ABC):
         self, constants: Tensors, state: Tensors, x: Tensors, first_run: bool = False
     ) -> tuple[Tensors, Tensors]:
         """One step in plain differentiable ops. Returns the new state and the outputs."""
+
+    def step_seconds(self, device: Device) -> float:
+        """The time of the ops of one step, if it knows them."""
+        return 0.0
 
     @abc.abstractmethod
     def layout(self, inputs: Inputs) -> Layout:

@@ -62,7 +62,7 @@ def _stand_in(
     request = Request(name)
     if arithmetic_for((sizes, most_steps)) is NUMPY:
         limits = _limits(loop, sizes, most_steps, options, name)
-        request = _request(limits, options, name, cost_of_a_step(inputs, sizes))
+        request = _request(limits, options, name, cost_of_a_step(loop.kernel, inputs, sizes))
     static = [[None, *map(known, shape)] for shape in shapes]
     return ForwardStandIn(request, _sweep, loop, inputs, most_steps, options, static, True)
 

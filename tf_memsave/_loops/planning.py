@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave import _target
-from tf_memsave._loops.kernel import Inputs
+from tf_memsave._loops.kernel import Inputs, Kernel
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Allowance, Request
@@ -118,12 +118,13 @@ def budgets_between(smallest: int, largest: int) -> list[int]:
     return sizes[::-1]
 
 
-def cost_of_a_step(inputs: Inputs, sizes: Sizes) -> float:
-    """It writes its reserve, and is taken to multiply each row of its state by each matrix."""
+def cost_of_a_step(kernel: Kernel, inputs: Inputs, sizes: Sizes) -> float:
+    """At least it writes its reserve, and multiplies each row of its state by each matrix."""
     rows = max((x.shape[0] or 1 for x in inputs.state if x.shape.rank), default=1)
     weights = sum(x.shape.num_elements() or 0 for x in inputs.constants if x.shape.rank == 2)
     device = _target.device()
-    return device.moving(sizes.reserve + sizes.working) + device.multiplying(rows * weights)
+    least = device.moving(sizes.reserve + sizes.working) + device.multiplying(rows * weights)
+    return max(least, kernel.step_seconds(device))
 
 
 def _default_plan(planner: LoopPlanner, in_flight: int) -> LoopPlan:

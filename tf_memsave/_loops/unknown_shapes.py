@@ -46,7 +46,7 @@ def layout_at(
         layout = forward.loop.kernel.layout(step)
     if any(map(tf.is_tensor, tf.nest.flatten(layout))):
         return None
-    return layout, planning.cost_of_a_step(step, layout.sizes)
+    return layout, planning.cost_of_a_step(forward.loop.kernel, step, layout.sizes)
 
 
 def request_at(forward: ForwardStandIn, sizes: LoopSizes, sets_budget: bool = False) -> Request:

@@ -16,7 +16,7 @@ from tf_memsave import _target
 from tf_memsave._ops import philox
 from tf_memsave._ops.axes import Axes, Chunk, Known, NoRule
 from tf_memsave._ops.philox import PER_COUNT
-from tf_memsave._ops.record import Record, as_spelled
+from tf_memsave._ops.record import Record, as_spelled, copies_of_all, like_input
 from tf_memsave._tf import internals, placement
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.shapes import known as static
@@ -132,6 +132,10 @@ def _is_exact(method: _Method, generator: _Generator, device: str, is_compiled: 
 
 
 RECORDS = {
+    "Multinomial StatelessMultinomial": Record(shape=like_input(1), scratch=copies_of_all),
+    "RandomShuffle": Record(shape=like_input(), scratch=copies_of_all),
+    """RandomGamma RandomPoissonV2 StatelessRandomGammaV2 StatelessRandomGammaV3
+    StatelessRandomPoisson""": Record(shape=as_spelled, scratch=copies_of_all),
     f"StatelessRandomNormalV2 {_UNIFORM}": Record(axes=_noise, shape=as_spelled),
     """RandomStandardNormal RandomUniform RandomUniformInt StatelessRandomNormal
     StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformIntV2

@@ -35,7 +35,7 @@ class Sizer(Protocol):
         """The same for a graph that `op` runs."""
 
 
-class _AsTraced:
+class AsTraced:
     def of(self, tensor: tf.Tensor) -> tuple[int, ...]:
         dims = tensor.shape if tensor.shape.rank else ()
         return tuple(NOMINAL_LENGTH if n is None else n for n in dims)
@@ -96,7 +96,7 @@ def bytes_held_by(ops: Iterable[tf.Operation]) -> int:
         size
         for op in ops
         if op.type in operations.LOOPS | operations.BRANCHES
-        for index, size in _held(op, _AsTraced()).items()
+        for index, size in _held(op, AsTraced()).items()
         if op.outputs[index].consumers()
     )
 
@@ -177,7 +177,7 @@ class PlainLoop:
 def examine(op: tf.Operation, shapes: Sizer) -> PlainLoop:
     condition, body = internals.loop_graphs(op)
     inner_shapes = shapes.inside(op, body)
-    iterations = _iterations(op, condition, shapes)
+    iterations = iterations_of(op, condition, shapes)
     count = NOMINAL_LENGTH if iterations is None else iterations
     list_bytes = {index: size * count for index, size in _appended(body, inner_shapes).items()}
     in_flight = min(count, op.get_attr("parallel_iterations"))
@@ -235,26 +235,28 @@ def _source(tensor: tf.Tensor, shapes: Sizer) -> tf.Tensor:
     return tensor
 
 
-def _iterations(op: tf.Operation, condition: tf.Graph, shapes: Sizer) -> int | None:
+def iterations_of(op: tf.Operation, condition: tf.Graph, shapes: Sizer) -> int | None:
     if shapes.value(op.inputs[_MAXIMUM_ITERATIONS]) == 0:  # An engine loop has taken its steps.
         return 0
     outer = dict(zip(map(id, condition.inputs), op.inputs))
 
     def number(tensor: tf.Tensor) -> float | None:
-        value = tf.get_static_value(outer.get(id(tensor), tensor))
+        is_given = id(tensor) in outer
+        value = shapes.value(outer[id(tensor)]) if is_given else tf.get_static_value(tensor)
         return None if value is None or value.size != 1 else float(value.item())
 
     bounds = [number(op.inputs[_MAXIMUM_ITERATIONS])]
     for test in condition.get_operations():
-        if test.type in ("Less", "LessEqual") and test.inputs[0].dtype.is_integer:
-            start, stop = map(number, test.inputs)
-            if start is not None and stop is not None:
-                bounds.append(stop - start + (test.type == "LessEqual"))
+        if test.type in operations.COMPARISONS and test.inputs[0].dtype.is_integer:
+            side, may_equal = operations.COMPARISONS[test.type]
+            low, high = number(test.inputs[side]), number(test.inputs[1 - side])
+            if low is not None and high is not None:
+                bounds.append(high - low + may_equal)
     known = [bound for bound in bounds if bound is not None and bound >= 0]
     if known:
         return math.ceil(min(known))
     counted_by = op.inputs[_FORWARD_COUNT].op if len(op.inputs) > _FORWARD_COUNT else op
     if counted_by is not op and counted_by.type in operations.LOOPS:
-        return _iterations(counted_by, internals.loop_graphs(counted_by)[0], shapes)
+        return iterations_of(counted_by, internals.loop_graphs(counted_by)[0], shapes)
     unstacked = [t.op.inputs[0] for t in op.inputs if t.op.type == "TensorListFromTensor"]
     return next((shapes.of(tensor)[0] for tensor in unstacked if shapes.of(tensor)), None)

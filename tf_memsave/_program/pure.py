@@ -5,9 +5,11 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
+from tf_memsave._ops import histories, timing
 from tf_memsave._program import signature
 from tf_memsave._program.emitter import Emitter, bind
 from tf_memsave._program.rule import Rule, Tensors, specs_of
+from tf_memsave._schedule.devices import Device
 
 
 class PureProgram:
@@ -47,6 +49,10 @@ class PureProgram:
     @property
     def op_types(self) -> tuple[str, ...]:
         return tuple(op.type for op in self.ops)
+
+    def seconds(self, device: Device) -> float:
+        """The time of one run, with nominal lengths for any that are unknown."""
+        return timing.seconds_of(self.ops, histories.AsTraced(), device)
 
     @functools.cached_property
     def signature(self) -> Hashable:

@@ -11,6 +11,13 @@ CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 COMPOUND = CALLS | BRANCHES | LOOPS
+# Comparison -> the operand that must stay the smaller, and whether it may equal the other.
+COMPARISONS = {
+    "Less": (0, False),
+    "LessEqual": (0, True),
+    "Greater": (1, False),
+    "GreaterEqual": (1, True),
+}
 
 
 def is_dense(tensor: tf.Tensor) -> bool:

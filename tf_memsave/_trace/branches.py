@@ -11,15 +11,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_memsave._analysis.shapes import holds_numbers, rough_bytes
-from tf_memsave._ops import traits
-from tf_memsave._ops.record import Trait
-from tf_memsave._program import variables
+from tf_memsave._program import randomness, variables
 from tf_memsave._program.emitter import Emitter, Slot, bind, closed_over_by_gradients
 from tf_memsave._schedule import costs
 from tf_memsave._tf import internals, operations
 from tf_memsave._tf.aliases import Gradients, Tensors
 from tf_memsave._tf.gradients import is_differentiable, with_gradient
 from tf_memsave._tf.hooks import own_work
+from tf_memsave._trace import replaying
 
 
 class ReplayedCond:
@@ -115,11 +114,10 @@ class ReplayedCond:
             handles = {id(inner): outer for inner, outer in inputs if outer.dtype == tf.resource}
             if any(len(internals.variable_specs(x)) != 1 for x in graph.inputs if id(x) in handles):
                 return False
-            for op in graph.get_operations():
-                uses = operations.handle_users(op, handles)
-                # A loop in the branch is on the engine already.
-                if _has_loop(op) or not all(_can_replay(*use) for use in uses):
-                    return False
+            ops = graph.get_operations()
+            # A loop in the branch is on the engine already.
+            if any(map(_has_loop, ops)) or replaying.obstacle(ops, handles, _objection):
+                return False
         return True
 
 
@@ -128,12 +126,13 @@ def _has_loop(op: tf.Operation) -> bool:
     return op.type in operations.LOOPS | operations.CALLS or any(map(_has_loop, inner))
 
 
-def _can_replay(op: tf.Operation, handle: tf.Tensor | None) -> bool:
-    if op.type in variables.OPS and handle is not None:
-        # Their gradients would differ: one is sparse, and the other ends at the assignment.
-        changes = op.type in variables.SPARSE_READS or op.type in variables.WRITES
-        return not (changes and internals.is_watched([handle]))
-    return traits.has(op, Trait.EFFECT) or traits.can_repeat(op.type, op.get_attr)
+def _objection(op: tf.Operation, handle: tf.Tensor | None) -> str | None:
+    if op.type in randomness.TWINS or (op.type in variables.OPS and handle is None):
+        return "it has state of its own"
+    changes = op.type in variables.SPARSE_READS or op.type in variables.WRITES
+    if changes and internals.is_watched([handle]):
+        return "its gradient would be sparse, or end at an assignment"
+    return None
 
 
 def _read(handle: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:

@@ -339,7 +339,7 @@ class Trace:
         elif not (has_reason or self.routed_layers or self.options.is_implied):
             remarks.append(
                 f"No plan with checkpoints={self.options.checkpoints!r} lowers the peak of the "
-                f'step "{self.name}", so its graph is left alone.'
+                f'step "{self.name}" by enough, so its graph is left alone.'
             )
         return list(dict.fromkeys(remarks))
 

@@ -11,6 +11,7 @@ from tf_memsave._kernels.spans import once, over_steps, rows_at
 from tf_memsave._loops.kernel import Inputs, Kernel, Layout, Span
 from tf_memsave._loops.sweeps import totals
 from tf_memsave._schedule import costs
+from tf_memsave._schedule.devices import XLA_ON_A_CPU, Device
 from tf_memsave._tf.aliases import Gradients, Index, Tensors
 from tf_memsave._tf.shapes import bytes_of, maximum
 from tf_memsave._tf.traces import call_traced
@@ -42,6 +43,9 @@ class CompiledKernel(Kernel):
         self, constants: Tensors, state: Tensors, x: Tensors, first_run: bool = False
     ) -> tuple[Tensors, Tensors]:
         return self.single.step(constants, state, x, first_run)
+
+    def step_seconds(self, device: Device) -> float:
+        return self.single.step_seconds(device if device.is_gpu else XLA_ON_A_CPU)
 
     def layout(self, inputs: Inputs) -> Layout:
         sizes, shapes = self.single.layout(inputs)

@@ -12,6 +12,7 @@ from tf_memsave._program import compilable
 from tf_memsave._program.pure import PureProgram
 from tf_memsave._program.rule import Rule, detached_graph, placeholders
 from tf_memsave._schedule import costs
+from tf_memsave._schedule.devices import Device
 from tf_memsave._schedule.loops.plan import Sizes
 from tf_memsave._tf import internals
 from tf_memsave._tf.aliases import Gradients, Tensors
@@ -89,6 +90,9 @@ class ProgramKernel(StepKernel):
             [*d_carry, *d_state[count:]],
             [d if flag else None for d, flag in zip(d_args[count:], wanted.xs)],
         )
+
+    def step_seconds(self, device: Device) -> float:
+        return self.program.seconds(device)
 
     def layout(self, inputs: Inputs) -> Layout:
         specs = self.kept_specs

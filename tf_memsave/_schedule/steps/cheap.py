@@ -37,7 +37,7 @@ def without(round_: Round, dropped: list[Value]) -> Round:
 
 
 def _rebuilding_cost(round_: Round, value: Value, dropped: dict[Value, float]) -> float | None:
-    """None if it takes a product, or a large tensor that would otherwise be freed."""
+    """Without launches. None if it takes a product, or a large tensor that would be freed."""
     recipe = {round_.position[value]}
     pending = list(recipe)
     while pending:
@@ -50,4 +50,4 @@ def _rebuilding_cost(round_: Round, value: Value, dropped: dict[Value, float]) -
             if not stays and not is_free and round_.position[source] not in recipe:
                 recipe.add(round_.position[source])
                 pending.append(round_.position[source])
-    return sum(round_.forward[at].cost for at in recipe)
+    return sum(max(round_.forward[at].cost - round_.device.launch_seconds, 0) for at in recipe)

@@ -26,13 +26,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Maximum": max,
     "Minimum": min,
 }
-# Comparison -> the operand that must stay the smaller, and whether it may equal the other.
-_COMPARISONS = {
-    "Less": (0, False),
-    "LessEqual": (0, True),
-    "Greater": (1, False),
-    "GreaterEqual": (1, True),
-}
 _CHEAP = Trait.POINTWISE | Trait.SHAPE | Trait.VIEW | Trait.VIEW_IF_SAME_SIZE
 
 
@@ -166,9 +159,9 @@ class Counters:
 
     def _limit(self, test: tf.Tensor) -> Index | None:
         """The number of steps for which a comparison of counters holds."""
-        if test.op.type not in _COMPARISONS:
+        if test.op.type not in operations.COMPARISONS:
             return None
-        side, may_equal = _COMPARISONS[test.op.type]
+        side, may_equal = operations.COMPARISONS[test.op.type]
         low, high = test.op.inputs[side], test.op.inputs[1 - side]
         rise, fall = self.stride(low), self.stride(high)
         if rise is None or fall is None or rise <= fall:

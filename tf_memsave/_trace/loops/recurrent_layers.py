@@ -14,10 +14,10 @@ import tensorflow as tf
 from tf_memsave._kernels.cells import keras_cells
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave._ops.histories import NOMINAL_LENGTH
-from tf_memsave._program import program, randomness
+from tf_memsave._program import randomness
 from tf_memsave._schedule import costs
-from tf_memsave._tf import operations, tables
 from tf_memsave._tf.shapes import dimensions
+from tf_memsave._trace import replaying
 from tf_memsave._trace.loops import sizes
 from tf_memsave._trace.loops.traced_while import LeftAlone
 from tf_memsave.layers._call import RecurrentCall, Results
@@ -93,18 +93,14 @@ def _general(call: RecurrentCall) -> Callable[[], Results]:
     start = graph.num_operations()
     first = call_cell_first(call)
     # Judged by this call, a cell that is refused runs its Python no more often than in Keras.
-    _require_replayable(graph.get_operations()[start:])
+    if reason := replaying.obstacle(graph.get_operations()[start:], {}, _seeded):
+        raise LeftAlone(reason)
     return TracedCell(call, first).run
 
 
-def _require_replayable(ops: list[tf.Operation]) -> None:
-    for leaf in (leaf for op in ops for leaf in operations.leaves(op)):
-        if randomness.is_seeded(leaf):
-            raise LeftAlone(f"its cell has a seeded {leaf.type}, whose draws must stay the same")
-        if not program.can_replay(leaf):
-            raise LeftAlone(f"the op {leaf.type} in its cell cannot be run a second time")
-    if tables.mutable_lookup(ops):
-        raise LeftAlone("its cell reads a lookup table that may change")
+def _seeded(op: tf.Operation, _: None) -> str | None:
+    reason = f"its cell has a seeded {op.type}, whose draws must stay the same"
+    return reason if randomness.is_seeded(op) else None
 
 
 def _as_clause(error: Exception) -> str:
@@ -116,7 +112,7 @@ def _as_clause(error: Exception) -> str:
 def gains_nothing_forward(
     layer: keras.layers.RNN, sequences: Any, initial_state: Any, batch: int | None
 ) -> bool:
-    """On the engine any cell but an LSTM's or a GRU's compiles for each batch size that comes."""
+    """On the engine any cell but an LSTM's or a GRU's may compile for each batch size."""
     if isinstance(layer, keras.layers.LSTM | keras.layers.GRU) or not tf.is_tensor(sequences):
         return False
     rows = [sequences.shape[2:], *(x.shape[1:] for x in keras.tree.flatten(initial_state))]
