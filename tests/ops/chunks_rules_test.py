@@ -132,6 +132,16 @@ CASES = [
         ),
         IMAGES,
     ),
+    (
+        "Complex Real Imag Conj Angle ComplexAbs",
+        lambda a, b: tf.math.angle(z := tf.math.conj(tf.complex(a, b))) + tf.abs(z),
+        *(CUBE, CUBE),
+    ),
+    ("FFT IFFT", lambda a: tf.math.real(tf.signal.fft(tf.complex(a, a * a))), CUBE),
+    ("FFT2D IFFT2D", lambda a: tf.math.real(tf.signal.fft2d(tf.complex(a, a * a))), CUBE),
+    ("FFT3D IFFT3D", lambda a: tf.math.real(tf.signal.fft3d(tf.complex(a, a * a))), (3, 2, 2, 2)),
+    ("RFFT IRFFT", lambda a: tf.stop_gradient(tf.signal.irfft(tf.signal.rfft(a))), IMAGES),
+    ("RFFT2D IRFFT2D", lambda a: tf.stop_gradient(tf.signal.irfft2d(tf.signal.rfft2d(a))), IMAGES),
     ("OneHot", lambda a: tf.one_hot(ids(a), 3, axis=1), (3, 3)),
     ("StatelessRandomNormalV2", lambda a: tf.random.stateless_normal(like(a), SEED), (3, 7, 5)),
     ("MatrixDiagPartV3 MatrixDiagV3", tf.linalg.diag_part, CUBE),
@@ -322,7 +332,7 @@ def compare(function, types, values, specs, tolerance=1e-5):
 
     for name, pairs in tf.function(traced, specs, autograph=False)(*values).items():
         for whole, chunked in pairs:
-            whole, chunked = (np.asarray(x, np.float64) for x in (whole, chunked))
+            whole, chunked = (np.asarray(x).astype(complex) for x in (whole, chunked))
             np.testing.assert_allclose(chunked, whole, 1e-5, tolerance, err_msg=name)
     return split_types
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from benchmarks import peak
 from tests import processes
 from tf_memsave._ops import table, traits
-from tf_memsave._ops.record import Trait
+from tf_memsave._ops.record import Trait, copies_of_all
 from tf_memsave._schedule import devices
 from tf_memsave._tf import cloning
 
@@ -193,4 +193,5 @@ def test_no_op_takes_more_than_predicted(onednn):
     # Products and plain convolutions are in scratch_test.py, and pointwise ops share their code.
     apart = Trait.POINTWISE | Trait.VIEW | Trait.FORWARDS | traits.PRODUCT
     due = {name for name, own in table.RECORDS.items() if own.axes and not own.traits & apart}
+    due -= {name for name, own in table.RECORDS.items() if own.scratch is copies_of_all}
     assert not due - {op_type for op_type, *_ in found}

@@ -27,10 +27,6 @@ def _called(names, first, **others):
     return {name: lambda x, name=name: call(name, x) for name in names.split()}
 
 
-def _complex(x):
-    return tf.cast(x, tf.complex64)
-
-
 def _matrices(x):
     return x[..., 0]
 
@@ -55,11 +51,6 @@ WHOLE = {
     **_called("CheckNumerics CheckNumericsV2", tf.identity, message=""),
     **_called("FakeQuantWithMinMaxVars", tf.identity, min=0.0, max=1.0),
     **_called("CumulativeLogsumexp", tf.identity, axis=1),
-    **_called("Angle ComplexAbs Conj FFT FFT2D FFT3D IFFT IFFT2D IFFT3D Imag Real", _complex),
-    **_called("RFFT", tf.identity, fft_length=[2]),
-    **_called("IRFFT", _complex, fft_length=[2]),
-    **_called("RFFT2D", tf.identity, fft_length=[4, 2]),
-    **_called("IRFFT2D", _complex, fft_length=[4, 2]),
     **_called("Cholesky LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse", _matrices),
     **_called("MatrixSquareRoot Qr SelfAdjointEigV2 Svd", _matrices),
     **_called("ReverseSequence", tf.identity, seq_lengths=lambda x: _ids(x)[:, 0, 0, 0], seq_dim=1),

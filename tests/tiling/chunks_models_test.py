@@ -1,6 +1,7 @@
 """Keras models train the same in chunks, and their huge tensors are really gone."""
 
 import math
+from unittest import mock
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ from tests import processes
 from tests.replicas import two_replicas
 from tests.steps import assert_close, normal
 from tests.tiling.chunks_support import forced_chunks
+from tf_memsave._compiler.goals import Goal
 from tf_memsave._schedule import costs
 
 L = keras.layers
@@ -45,6 +47,15 @@ def bidirectional_between():
     forward = [L.GRU(24, return_sequences=True) for _ in range(3)]
     both = L.Bidirectional(forward[1])
     return on_words(forward[0], both, L.BatchNormalization(), forward[2], L.Dense(CLASSES))
+
+
+def both_ways():
+    stacked = [
+        L.Bidirectional(L.LSTM(12, return_sequences=True, dropout=0.2)),
+        L.GRU(24, return_sequences=True, go_backwards=True),
+        L.Bidirectional(L.GRU(24, return_sequences=True), merge_mode="sum"),
+    ]
+    return on_words(*stacked, L.Dense(CLASSES), mask_zero=True)
 
 
 def capped_softmax_head():
@@ -128,6 +139,26 @@ class ModelsTest(parameterized.TestCase):
         self.assertEqual({own.axis for own in chunks}, {1})
         self.assertLen({own.op.graph for own in chunks}, len(chunks))
         assert_close(ours, train(causal_convolutions, lambda model: model, batch_size=6), 1e-4)
+
+    @parameterized.parameters(False, True)
+    @pytest.mark.slow
+    def test_layers_that_go_both_ways_run_in_one_region(self, keeps_nothing):
+        def prefers(goal, found, best):
+            return found.tiling.keeps_nothing == keeps_nothing
+
+        with (
+            forced_chunks(size=3, large_share=0.1) as chunks,
+            mock.patch.object(Goal, "prefers", prefers),
+            mock.patch.object(costs, "MOST_REPEATED_BOTH_WAYS", math.inf),
+        ):
+            ours = train(both_ways, ms.convert, x=PADDED)
+        own, graph = chunks[0], chunks[0].tiling.graph
+        ways = [
+            own.region.direction(op, graph)
+            for op in filter(graph.carries_forward, own.region.splits)
+        ]
+        self.assertIn(sorted(ways), ([-1, -1, -1, 1, 1], [-1, -1, 1, 1, 1]))
+        assert_close(ours, train(both_ways, lambda model: model, x=PADDED), 1e-4)
 
     @pytest.mark.slow
     def test_each_replica_has_chunks_of_its_own(self):

@@ -73,6 +73,8 @@ class _TileSearch:
             if key not in tried:
                 tried.add(key)
                 reasons.append(self._try(finder, regions))
+                if self._tiler.goes_both_ways(finder, regions):
+                    self._try(finder, regions, keeps_nothing=True)
         if self._best.tiling or not reasons:
             return self._best
         outcomes = [
@@ -98,10 +100,12 @@ class _TileSearch:
                 tried.add(key)
                 yield finder
 
-    def _try(self, finder: RegionFinder, regions: Collection[ChunkedRegion]) -> str | None:
+    def _try(
+        self, finder: RegionFinder, regions: Collection[ChunkedRegion], keeps_nothing: bool = False
+    ) -> str | None:
         """Returns why they are passed over, if they are."""
         goal, tiler = self._goal, self._tiler
-        tiling = tiler.tiling(finder, regions, offers_whole=goal.may_leave_regions_whole)
+        tiling = tiler.tiling(finder, regions, goal.may_leave_regions_whole, keeps_nothing)
         if objection := tiler.objection(tiling, self._best.peak):
             return objection
         found = goal.plan(tiling, self._plain)
@@ -109,7 +113,7 @@ class _TileSearch:
         tiles = tiling.tiles.items()
         chunked = [r for r, (*_, own) in tiles if chosen.get(own, own.default).setting is not None]
         if len(chunked) < len(tiles):  # The others are faster whole, and there is room for that.
-            tiling = tiler.tiling(finder, chunked)
+            tiling = tiler.tiling(finder, chunked, keeps_nothing=keeps_nothing)
             found = goal.plan(tiling, self._plain) if tiling.sweeps else self._plain
         if not goal.prefers(found, self._best):
             return "they would save too little for the time that they take"

@@ -35,12 +35,14 @@ class Cut(NamedTuple):
     """Where a region's positions lie in a tensor.
 
     Along `axis` come `outer` blocks, if a reshape has merged others into it. In each, a position
-    has `inner` rows. Any rows that are left over at the end are the *excess*.
+    has `inner` rows. Any rows that are left over at the end are the *excess*. If it `is_mirrored`,
+    the last position comes first.
     """
 
     axis: int
     outer: Extent = ONE
     inner: Extent = ONE
+    is_mirrored: bool = False
 
     def rows(self, dims: Dims) -> Extent:
         """Those of one block, in a tensor of `dims`."""
@@ -77,6 +79,7 @@ class Split:
     inputs: dict[int, Cut]
     outputs: dict[int, Cut]
     window: Window | None = None
+    is_mirrored: bool = False  # Whether the tensors that the op does not itself mirror are.
 
     @property
     def steps(self) -> int:
@@ -92,7 +95,7 @@ class Split:
             {i: cut._replace(inner=cut.inner // parts) for i, cut in side.items()}
             for side in (self.inputs, self.outputs)
         )
-        return Split(self.label, inputs, outputs, self.window)
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +143,7 @@ class Axes:
       sums: Whether splitting a label that the output lacks gives terms that add up to it.
       positional: Labels along which `emit` needs to know the positions.
       windows: Labels along which it slides, so that their extents differ.
+      mirrored: For a label, the inputs and the outputs that have its positions in reverse.
       dims: The extents of the one output, where the labels do not tell them.
       shape_input: The input that spells the output's shape.
       reshapes: Whether the op only gives its first input another shape.
@@ -148,7 +152,7 @@ class Axes:
       emit: Runs the op on a chunk, where a copy of it would not do.
       pieces: The ways in which `emit` may divide a large operand, the best first.
       is_possible: A check that takes time, and so is made only if the op is to be split.
-      direction: 1 if it carries a state from each chunk to the next, and -1 if to the one before.
+      direction: 1 if it carries a state from the start of the axis to its end, and -1 if back.
       forward: For the backward pass of a recurrence, the op of its forward pass.
       partners: The ops that can only be split together with it.
     """
@@ -159,6 +163,9 @@ class Axes:
     sums: bool = False
     positional: Collection[Hashable] = ()
     windows: Mapping[Hashable, Window] = dataclasses.field(default_factory=dict)
+    mirrored: Mapping[Hashable, tuple[Collection[int], Collection[int]]] = dataclasses.field(
+        default_factory=dict
+    )
     dims: Sequence[Extent | None] | None = None
     shape_input: int | None = None
     reshapes: bool = False
@@ -178,27 +185,39 @@ class Axes:
         window, step = self.windows.get(label), cut.inner
         if cut.outer != ONE and (window or label in self.positional):
             return None
+        if label in self.mirrored and (cut.outer, cut.inner) != (ONE, ONE):
+            return None
         if window is not None:
             steps = step.over(Extent(window.output if is_output else window.inputs[index]))
             if steps is None or steps.static is None:
                 return None
             step = steps
-        split = self.along(label, cut.outer, step)
+        is_turned = index in self.mirrored.get(label, ((), ()))[is_output]
+        split = self.along(label, cut.is_mirrored != is_turned, cut.outer, step)
         return split if len(split.outputs) == len(self.outputs) or self.sums else None
 
-    def along(self, label: Hashable, outer: Extent = ONE, step: Extent = ONE) -> Split:
+    def along(
+        self, label: Hashable, is_mirrored: bool, outer: Extent = ONE, step: Extent = ONE
+    ) -> Split:
         """The split of `label` in which a position has `step` rows, or steps of a window."""
         window = self.windows.get(label)
         rows = (window.inputs, {0: window.output}) if window else ({}, {})
         inputs, outputs = (
             {
-                i: Cut(list(own).index(label), outer, step * for_a_step.get(i, 1))
+                i: Cut(
+                    list(own).index(label),
+                    outer,
+                    step * for_a_step.get(i, 1),
+                    is_mirrored != (i in turned),
+                )
                 for i, own in side.items()
                 if label in own
             }
-            for side, for_a_step in zip((self.inputs, self.outputs), rows)
+            for side, for_a_step, turned in zip(
+                (self.inputs, self.outputs), rows, self.mirrored.get(label, ((), ()))
+            )
         )
-        return Split(label, inputs, outputs, window)
+        return Split(label, inputs, outputs, window, is_mirrored)
 
 
 def reach_of(rows: Sequence[Extent], rows_of_a_step: int = 1) -> tuple[int, int] | None:
@@ -223,5 +242,5 @@ def reshaped(cut: Cut, before: Dims, after: Dims) -> Cut | None:
         outer = blocks.over(extents.product(after[:axis]).assumed)
         inner = position.over(extents.product(after[axis + 1 :]).assumed)
         if outer and inner and extent.over(outer) not in (None, ONE):
-            return Cut(axis, outer, inner)
+            return Cut(axis, outer, inner, cut.is_mirrored)
     return None

@@ -158,7 +158,10 @@ def _unpack(op: tf.Operation, known: Known) -> Axes:
 
 def _reverse_or_roll(op: tf.Operation, known: Known) -> Axes:
     labels = range(known.rank(op.inputs[0]))
-    return Axes({0: labels}, {0: labels}, fixed={labels[i] for i in known.ints(op.inputs[-1])})
+    moved = [labels[i] for i in known.ints(op.inputs[-1])]
+    if op.type == "Roll":
+        return Axes({0: labels}, {0: labels}, fixed=moved)
+    return Axes({0: labels}, {0: labels}, mirrored=dict.fromkeys(moved, ((), (0,))))
 
 
 def _gather(op: tf.Operation, known: Known) -> Axes:

@@ -30,12 +30,8 @@ RECORDS = {
     "CudnnRNN CudnnRNNV3": Record(Trait.REPEATABLE_WITHOUT_DROPOUT),
     "InplaceAdd InplaceSub InplaceUpdate": Record(Trait.UNREPEATABLE, shape=like_input()),
     "PyFuncStateless": Record(Trait.UNREPEATABLE),
-    "ComplexAbs": Record(shape=like_input()),
-    """Angle BesselI0e BesselI1e Conj FFT FFT2D FFT3D FakeQuantWithMinMaxArgs
-    FakeQuantWithMinMaxVars IFFT IFFT2D IFFT3D Imag LRN MatrixSquareRoot Ndtri Real ReverseSequence
-    Snapshot TensorScatterSub TensorStridedSliceUpdate
+    """BesselI0e BesselI1e FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars LRN MatrixSquareRoot
+    Ndtri ReverseSequence Snapshot TensorScatterSub TensorStridedSliceUpdate
     XlaDynamicUpdateSlice""": Record(shape=like_input(), scratch=copies_of_all),
-    "IRFFT RFFT": Record(shape=like_input(1), scratch=copies_of_all),
-    "IRFFT2D RFFT2D": Record(shape=like_input(2), scratch=copies_of_all),
     "Empty": Record(shape=as_spelled),
 }

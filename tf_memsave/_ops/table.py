@@ -14,6 +14,7 @@ from tf_memsave._ops import (
     products,
     reductions,
     slices,
+    spectra,
     state,
 )
 from tf_memsave._ops.record import Record, ShapeOf, copies_of_all
@@ -29,6 +30,7 @@ FAMILIES: list[Any] = [
     products,
     reductions,
     slices,
+    spectra,
     state,
 ]
 RECORDS: dict[str, Record] = {

@@ -199,6 +199,8 @@ MOST_CHUNKED_TAPS = 16
 LEAST_TIME_SAVED = 0.01
 # The work that sweeps may repeat, as a share of the plain step's.
 MOST_CHUNKED_SHARE_REPEATED = 0.7
+# The same where they keep nothing between layers that go both ways. That grows with the depth.
+MOST_REPEATED_BOTH_WAYS = 3
 # With no budget, a step that is chunked may start this many times as many kernels, however small.
 MOST_LAUNCHES_MULTIPLIED = 10
 # XLA's fusions leave this share of a region's time. A trip of its loop adds this many launches.

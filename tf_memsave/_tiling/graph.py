@@ -113,6 +113,10 @@ class StepGraph:
             self._extents[op] = [*unknown, *(extent.assumed for extent in unknown)]
         return self._extents[op]
 
+    def carries_forward(self, op: tf.Operation) -> bool:
+        """Whether it is the forward pass of a carrier."""
+        return op in self.carriers and self.axes[op].forward is None
+
     def can_split(self, ops: Sequence[tf.Operation]) -> bool:
         return all(op in self.axes and op not in self._unsplit for op in ops)
 

@@ -163,10 +163,13 @@ class _Reading:
     def _replay_cost(self, sweeps: Sequence[ChunkSweep]) -> float:
         """Zero unless every sweep that reads the stored states runs from the last chunk back."""
         graph, cost = self.graph, 0.0
+        stored = (op for sweep in self.meter.sweeps for op in sweep.first_runs)
+        if any(self.region.direction(op, graph) < 0 or graph.axes[op].forward for op in stored):
+            return 0.0
         for sweep in sweeps:
-            if replayed := sweep.replayed(graph):
+            if replayed := sweep.replayed:
                 needed = sweep.needed_by(replayed, graph)
-                is_backward = {op: graph.axes[op].direction < 0 for op in sweep.ops}
+                is_backward = {op: self.region.direction(op, graph) < 0 for op in sweep.ops}
                 if not any(is_backward.values()) or any(map(is_backward.get, needed)):
                     return 0.0
                 cost += sum(self.nodes[op].cost for op in needed)

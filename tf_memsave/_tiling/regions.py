@@ -14,7 +14,7 @@ from tf_memsave import _target
 from tf_memsave._analysis.shapes import Shapes
 from tf_memsave._ops import extents
 from tf_memsave._ops.axes import Cut, Dims, Split
-from tf_memsave._ops.extents import Extent
+from tf_memsave._ops.extents import ONE, Extent
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.steps.dataflow import Kind, Node
 from tf_memsave._tiling.graph import StepGraph
@@ -51,6 +51,10 @@ class ChunkedRegion:
     @property
     def has_windows(self) -> bool:
         return any(split.window for split in self.splits.values())
+
+    def direction(self, op: tf.Operation, graph: StepGraph) -> int:
+        """1 if `op` carries a state from each chunk to the next, and -1 if to the one before."""
+        return graph.axes[op].direction * (-1 if self.splits[op].is_mirrored else 1)
 
     def excess(self, dims: Dims, cut: Cut) -> Extent:
         """The rows that a tensor has beyond those of all positions."""
@@ -217,15 +221,17 @@ class RegionFinder:
                 continue
             self._spare = math.gcd(self._spare, split.steps)
             for member in partners or [op]:
-                region.splits[member] = graph.axes[member].along(split.label) if partners else split
+                region.splits[member] = (
+                    graph.axes[member].along(split.label, split.is_mirrored) if partners else split
+                )
                 yield member
 
     def _suits(self, region: ChunkedRegion, op: tf.Operation, split: Split) -> bool:
         graph, in_strips = self.graph, self._along is Along.SIDES
-        # A kernel that carries a state takes exactly the positions of a chunk.
-        if graph.axes[op].direction:
-            cuts = (*split.inputs.values(), *split.outputs.values())
-            return not (in_strips or region.has_windows) and all(c == Cut(c.axis) for c in cuts)
+        # A kernel that carries a state takes exactly the positions of a chunk, as a reversal does.
+        if self._is_exact(op, split):
+            are_plain = all((c.outer, c.inner) == (ONE, ONE) for _, c in graph.cuts(op, split))
+            return are_plain and not (in_strips or region.has_windows)
         if in_strips:
             rows = region.rows // math.gcd(self._spare, split.steps)
             if 2 * rows > self._shapes.of(region.seed)[region.axis]:
@@ -238,7 +244,12 @@ class RegionFinder:
         own = (cut.rows(graph.known.dims(x)) for x, cut in graph.cuts(op, split))
         sources = extents.sources_of([graph.known.assumed_dims(region.seed)[region.axis]])
         is_known = {*map(id, extents.sources_of(own))}.issubset(map(id, sources))
-        return is_known and graph.carriers.keys().isdisjoint(region.splits)
+        return is_known and (
+            in_strips or not any(itertools.starmap(self._is_exact, region.splits.items()))
+        )
+
+    def _is_exact(self, op: tf.Operation, split: Split) -> bool:
+        return op in self.graph.carriers or split.label in self.graph.axes[op].mirrored
 
     def _add_bias_gradients(self, region: ChunkedRegion) -> None:
         """oneDNN sums one in float32 only beside its product. Left behind, it would lose digits."""

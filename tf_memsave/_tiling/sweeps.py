@@ -27,7 +27,8 @@ class ChunkSweep:
       ops: What runs on each chunk, in order.
       results: The tensors that it leaves whole, by joining or adding up their chunks.
       inner: The inputs, as (op, index), that come from another of its ops.
-      first_runs: The recurrences whose state it carries forward, and stores at each chunk.
+      first_runs: The carriers whose state it carries, and stores at each chunk.
+      replayed: Those that it runs again, from the states that an earlier sweep stored.
     """
 
     region: ChunkedRegion
@@ -36,11 +37,7 @@ class ChunkSweep:
     results: list[tf.Tensor] = dataclasses.field(default_factory=list)
     inner: set[tuple[tf.Operation, int]] = dataclasses.field(default_factory=set)
     first_runs: list[tf.Operation] = dataclasses.field(default_factory=list)
-
-    def replayed(self, graph: StepGraph) -> list[tf.Operation]:
-        """The recurrences that it runs again, from the states that an earlier sweep stored."""
-        forward = (op for op in self.ops if graph.axes[op].direction > 0)
-        return [op for op in forward if op not in self.first_runs]
+    replayed: list[tf.Operation] = dataclasses.field(default_factory=list)
 
     def arguments(self, graph: StepGraph) -> list[tf.Tensor]:
         """What it reads from outside. For a weight's transpose in a product, the weight."""
@@ -71,13 +68,16 @@ class ChunkSweep:
 
 
 class SweepSorter:
+    """Unless it `keeps_nothing`, a large tensor is left whole once its product has run twice."""
+
     def __init__(
         self,
         graph: StepGraph,
         regions: Sequence[ChunkedRegion],
         is_large: Callable[[tf.Tensor], bool],
+        keeps_nothing: bool = False,
     ) -> None:
-        self._graph, self._is_large = graph, is_large
+        self._graph, self._is_large, self._keeps_nothing = graph, is_large, keeps_nothing
         self._position = {op: at for at, op in enumerate(graph.nodes)}
         while True:
             self._region_of = {op: region for region in regions for op in region.splits}
@@ -106,7 +106,7 @@ class SweepSorter:
             return sweep
 
         for op in self._graph.nodes:
-            if op in self._region_of and self._direction(op) > 0:
+            if op in self._region_of and self._stores_states(op):
                 place(op, self._level[op]).first_runs.append(op)
         for tensor in sorted(self._whole.values(), key=lambda t: -self._level[t.op]):
             op, level = tensor.op, self._level[tensor.op]
@@ -126,8 +126,13 @@ class SweepSorter:
             self._fill(sweep, made_at)
         return ordered
 
+    def _stores_states(self, op: tf.Operation) -> bool:
+        return op in self._graph.carriers and (
+            self._keeps_nothing or self._graph.carries_forward(op)
+        )
+
     def _direction(self, op: tf.Operation) -> int:
-        return self._graph.axes[op].direction
+        return self._region_of[op].direction(op, self._graph)
 
     def _hands_on(self, tensor: tf.Tensor, reader: tf.Operation, index: int) -> bool:
         region = self._region_of.get(reader)
@@ -171,7 +176,7 @@ class SweepSorter:
             if op not in self._region_of:
                 continue
             sources = [t for i, t in enumerate(graph.inputs[op]) if (op, i) in self._followed]
-            if self._direction(op) < 0 or any(t.op in self._pinned for t in sources):
+            if graph.axes[op].forward is not None or any(t.op in self._pinned for t in sources):
                 self._pinned.add(op)
             is_costly = node.kind is Kind.PRODUCT or self._direction(op) != 0
             is_costly |= any(id(t) in costly for t in sources)
@@ -183,9 +188,9 @@ class SweepSorter:
             for tensor in op.outputs:
                 for reader, index in graph.readers[id(tensor)]:
                     may_repeat = not is_repeated or self._is_replay(op, reader)
-                    may_repeat &= self._is_large(tensor) and op not in self._pinned
+                    may_repeat = self._keeps_nothing or (may_repeat and op not in self._pinned)
                     if self._hands_on(tensor, reader, index) and (
-                        level[reader] == level[op] or may_repeat
+                        level[reader] == level[op] or (may_repeat and self._is_large(tensor))
                     ):
                         self._followed.add((reader, index))
                     else:
@@ -235,3 +240,5 @@ class SweepSorter:
                     sweep.inner.add((op, index))
                     pending.append(tensor.op)
         sweep.ops = sorted(ops, key=self._position.__getitem__)
+        stored = filter(self._stores_states, sweep.ops)
+        sweep.replayed = [op for op in stored if op not in sweep.first_runs]

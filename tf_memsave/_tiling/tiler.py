@@ -41,6 +41,15 @@ class Tiler:
         one_row = self._shapes.size(self.seeds[0]) // (self._shapes.of(self.seeds[0])[0] or 1)
         return one_row >= costs.CHUNKS_IN_A_LARGE_ROW * self._analysis.device.chunk_tensor_bytes
 
+    def goes_both_ways(self, finder: RegionFinder, regions: Collection[ChunkedRegion]) -> bool:
+        """Then whole sequences lie between the sweeps, unless each replays all those before it."""
+        graph = finder.graph
+        ways = (
+            {own.direction(op, graph) for op in filter(graph.carries_forward, own.splits)}
+            for own in regions
+        )
+        return self._notes.host is None and {1, -1} in ways
+
     def finder(self, share: float, along: Along) -> RegionFinder:
         """For the tensors that have at least `share` of the largest one's elements."""
         with_states = self._with_states  # First, since its rules add assumptions.
@@ -54,10 +63,14 @@ class Tiler:
         )
 
     def tiling(
-        self, finder: RegionFinder, regions: Collection[ChunkedRegion], offers_whole: bool = False
+        self,
+        finder: RegionFinder,
+        regions: Collection[ChunkedRegion],
+        offers_whole: bool = False,
+        keeps_nothing: bool = False,
     ) -> Tiling:
         graph, device = finder.graph, self._analysis.device
-        sweeps = SweepSorter(graph, list(regions), finder.is_large).sweeps()
+        sweeps = SweepSorter(graph, list(regions), finder.is_large, keeps_nothing).sweeps()
         by_region: dict[ChunkedRegion, list[ChunkSweep]] = {}
         for sweep in sweeps:
             by_region.setdefault(sweep.region, []).append(sweep)
@@ -67,7 +80,7 @@ class Tiler:
         launches = sum(meter.launches for meter in meters) or 1
         affordable = (costs.MOST_LAUNCHES_MULTIPLIED - 1) * plain / launches
         tiles = [self._tile(meter, affordable, offers_whole) for meter in meters]
-        return Tiling(finder, sweeps, dict(zip(by_region, tiles)), self._shapes)
+        return Tiling(finder, sweeps, dict(zip(by_region, tiles)), self._shapes, keeps_nothing)
 
     def _tile(self, meter: RegionMeter, affordable: float, offers_whole: bool) -> Tile:
         sizes = meter.sizes(self._shapes)._replace(idle_chunks=affordable)
@@ -89,7 +102,12 @@ class Tiler:
         if tiling.kept_bytes() > peak * max(len(self._notes.replica_devices()), 1):
             return "they would leave more for the backward pass than the step takes now"
         repeated = sum(tile.sizes.repeated_cost for tile in tiling.tiles.values())
-        if repeated > costs.MOST_CHUNKED_SHARE_REPEATED * total_cost(tiling.graph.nodes.values()):
+        most = (
+            costs.MOST_REPEATED_BOTH_WAYS
+            if tiling.keeps_nothing
+            else costs.MOST_CHUNKED_SHARE_REPEATED
+        )
+        if repeated > most * total_cost(tiling.graph.nodes.values()):
             return "they would repeat too much of the step's work"
         return None
 

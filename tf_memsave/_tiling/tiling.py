@@ -49,6 +49,7 @@ class Tiling:
     sweeps: Sequence[ChunkSweep]
     tiles: Mapping[ChunkedRegion, Tile]
     shapes: Shapes
+    keeps_nothing: bool = False
 
     @property
     def graph(self) -> StepGraph:

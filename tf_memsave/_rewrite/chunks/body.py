@@ -69,7 +69,7 @@ class ChunkBody:
         self._region = self._sweep.region
         self._length = self._lengths.assumed(self._region.length)
         self._strips: dict[tuple[int, Cut | None, Margin], tf.Tensor] = {}
-        self._known_rows: dict[tuple[Extent, Extent, Margin], _Rows] = {}
+        self._known_rows: dict[tuple[Extent, Extent, bool, Margin], _Rows] = {}
         self._latest: Tensors = []
 
     def value(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -155,9 +155,11 @@ class ChunkBody:
         """Where a strip lies in `tensor`. Equal strips get the very same answer."""
         excess = self._region.excess(self._graph.known.dims(tensor), cut)
         margin = margin._replace(has_excess=margin.has_excess and excess != ZERO)
-        if (key := (excess, cut.inner, margin)) not in self._known_rows:
+        if (key := (excess, cut.inner, cut.is_mirrored, margin)) not in self._known_rows:
             inner, positions = self._lengths.assumed(cut.inner), self._positions
             start, size, total = (_times(n, inner) for n in (*positions[1:3], self._length))
+            if cut.is_mirrored:
+                start = total - start - size
             if margin.before or margin.after:
                 before, after = (inner // n.denominator * n.numerator for n in margin[:2])
                 size = minimum(size + (before + after), total)

@@ -49,9 +49,12 @@ class ChunkLoop:
         self._length = lengths.assumed(sweep.region.length)
         self._count = chunk_count(self._length, size)
         self._levels = Levels.for_chunks(self._count, depth) if depth > 1 else Levels()
-        self._replayed = sweep.replayed(graph)
-        backwards = [op for op in sweep.ops if graph.axes[op].direction < 0]
-        self._carrying, self._goes_back = [*sweep.first_runs, *backwards], bool(backwards)
+        self._replayed = sweep.replayed
+        backwards = [op for op in sweep.ops if graph.axes[op].forward is not None]
+        self._carrying = [
+            op for op in dict.fromkeys([*sweep.first_runs, *backwards]) if op not in self._replayed
+        ]
+        self._goes_back = any(sweep.region.direction(op, graph) < 0 for op in self._carrying)
         self._saving = {graph.axes[op].forward for op in backwards}
         first_states = self.first_states()
         last = [carriers[op].last_outputs(op, s) for op, s in zip(self._carrying, first_states)]
@@ -141,7 +144,10 @@ class ChunkLoop:
             return [stored[op] for op in self._sweep.first_runs]
         states = self.first_states()[: len(self._sweep.first_runs)]
         slots = maximum(self._levels.stored(self._count), 1)
-        return [[self._zeros([slots, *dimensions(x)], x.dtype) for x in state] for state in states]
+        return [
+            [x if x is None else self._zeros([slots, *dimensions(x)], x.dtype) for x in state]
+            for state in states
+        ]
 
     def _blank_stack(self, stored: Checkpoints) -> Stack:
         rows = self._levels.slots + 1
@@ -202,7 +208,7 @@ class ChunkLoop:
                 )
             else:
                 outputs, states[op] = carrier.run_backward(
-                    op, inputs, reserves[forward], states[op], span
+                    op, inputs, reserves[forward], states[op], span, op in self._replayed
                 )
             body.set(op, outputs)
         wholes = [

@@ -58,8 +58,10 @@ def states_at(
 
 
 def with_row(buffers: States, row: Index, states: States) -> States:
-    return tf.nest.map_structure(lambda buffer, x: set_row(buffer, row, x), buffers, states)
+    return tf.nest.map_structure(
+        lambda own, x: own if own is None else set_row(own, row, x), buffers, states
+    )
 
 
 def _rows(buffers: States, row: Index) -> States:
-    return tf.nest.map_structure(lambda buffer: tf.gather(buffer, row), buffers)
+    return tf.nest.map_structure(lambda own: own if own is None else tf.gather(own, row), buffers)

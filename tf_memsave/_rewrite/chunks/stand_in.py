@@ -66,7 +66,7 @@ class ChunkStandIn(StandIn):
         with tf.control_dependencies([c for op in sweep.ops for c in graph.control_inputs(op)]):
             super().__init__(run.tile.request, arguments, (specs, token))
         run.tokens.update(dict.fromkeys(sweep.first_runs, self.held))
-        run.replays.update(sweep.replayed(graph))
+        run.replays.update(sweep.replayed)
         # Not a method: the graph would then keep all that was planned for good.
         refuse = functools.partial(_refuse_gradient, self.result_count)
         internals.override_gradient(self.op, refuse)

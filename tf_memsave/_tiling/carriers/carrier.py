@@ -56,8 +56,12 @@ class Carrier(abc.ABC):
         reserve: Tensors,
         d_state: Gradients,
         span: Index | None,
+        is_replay: bool = False,
     ) -> tuple[Outputs, Gradients]:
-        """Returns the outputs, and the gradient of the state before the chunk."""
+        """Returns the outputs, and the gradient of the state before the chunk.
+
+        If it `is_replay`, the weights have had their gradients.
+        """
 
     def last_outputs(self, op: tf.Operation, state: Gradients) -> Outputs:
         """The outputs of `op` that come from its last state."""

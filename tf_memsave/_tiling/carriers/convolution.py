@@ -117,6 +117,7 @@ class CausalConvolution(Carrier):
         reserve: Tensors,
         d_state: Gradients,
         span: Index | None,
+        is_replay: bool = False,
     ) -> tuple[Outputs, Gradients]:
         operand, d_y = inputs
         if op.type == "Conv2DBackpropFilter":

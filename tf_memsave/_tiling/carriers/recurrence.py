@@ -11,7 +11,6 @@ from tf_memsave._loops.kernel import Span
 from tf_memsave._loops.options import LoopOptions
 from tf_memsave._loops.requests import StandIn
 from tf_memsave._loops.stand_ins import BackwardStandIn, ForwardStandIn
-from tf_memsave._loops.sweeps.timeline import Order
 from tf_memsave._loops.unknown_shapes import layout_at
 from tf_memsave._ops import extents
 from tf_memsave._ops.axes import Axes, Labels, NoRule
@@ -45,7 +44,6 @@ class Recurrence(Carrier):
             bool(forward.inputs.xs and (self.backwards or forward.infers))
             and not (forward.stops_on_data or forward.is_built or forward.loop.control.unrolled)
             and forward.options == LoopOptions()
-            and self._order == Order(self._order.axis)
             and kernel.longest_span > 1
             and not kernel.sparse_constants
         )
@@ -74,7 +72,14 @@ class Recurrence(Carrier):
         own = {i: labels[id(op.inputs[i])] for i in {*tf.nest.flatten(where[0]), *timed}}
         if any((TIME in own[i]) != (i in timed) for i in own):
             raise NoRule
-        return self._axes(op, own, outputs)
+        axes, order = self._axes(op, own, outputs), self._order
+        axes.direction *= -1 if order.reads_backwards else 1
+        if order.reads_backwards != order.writes_backwards:
+            results = ((), [y.value_index for y in forward.outputs])
+            axes.mirrored = {
+                TIME: ([i for i in where[2] if i is not None], ()) if backward else results
+            }
+        return axes
 
     def sizes(self, shapes: Shapes) -> Sizes | None:
         found = layout_at(self.forward, shapes.of)
@@ -93,7 +98,10 @@ class Recurrence(Carrier):
         new_state, ys, *reserve = run(constants, state, self._span(xs, span))
         for new, old in zip(new_state, state):
             new.set_shape(old.shape)
-        outputs = {y.value_index: self._unpadded(v, xs) for y, v in zip(forward.outputs, ys)}
+        outputs = {
+            y.value_index: self._unpadded(v, xs, self._order.writes_backwards)
+            for y, v in zip(forward.outputs, ys)
+        }
         return outputs, new_state, reserve[0] if saves else []
 
     def run_backward(
@@ -103,13 +111,21 @@ class Recurrence(Carrier):
         reserve: Tensors,
         d_state: Gradients,
         span: Index | None,
+        is_replay: bool = False,
     ) -> tuple[Outputs, Gradients]:
         backward = self.backwards[op]
         (constants, _, xs), _, d_outputs, _ = self._arguments(op, inputs)
-        d_outputs = [d if d is None else self._padded(d, span) for d in d_outputs]
-        arguments = self._span(xs, span), reserve, d_state, d_outputs, backward.wanted
+        d_outputs = [
+            d if d is None else self._padded(d, span, self._order.writes_backwards)
+            for d in d_outputs
+        ]
+        wanted = backward.wanted
+        wanted = wanted._replace(constants=[False] * len(constants)) if is_replay else wanted
+        arguments = self._span(xs, span), reserve, d_state, d_outputs, wanted
         found = self._kernel.backward(constants, *arguments, self._kernel.in_flight)
-        d_xs = [d if d is None else self._unpadded(d, xs) for d in found.xs]
+        d_xs = [
+            d if d is None else self._unpadded(d, xs, self._order.reads_backwards) for d in found.xs
+        ]
         promised = [*backward.results.constants, *backward.results.xs]
         outputs = {
             result.value_index: tf.zeros_like(x) if d is None else tf.convert_to_tensor(d)
@@ -147,17 +163,21 @@ class Recurrence(Carrier):
     def _span(self, xs: Tensors, span: Index | None) -> Span:
         count = tf.convert_to_tensor(self._count(xs))
         return Span(
-            [self._padded(x, span) for x in xs], count, tf.range(count if span is None else span)
+            [self._padded(x, span, self._order.reads_backwards) for x in xs],
+            count,
+            tf.range(count if span is None else span),
         )
 
-    def _padded(self, chunk: tf.Tensor, span: Index | None) -> tf.Tensor:
-        """Time-major, and as long as every other chunk, so that the kernel compiles once."""
+    def _padded(self, chunk: tf.Tensor, span: Index | None, is_reversed: bool) -> tf.Tensor:
+        """In the kernel's order, and as long as every other chunk, so that it compiles once."""
         chunk = self._order.swap_time(chunk)
+        chunk = tf.reverse(chunk, [0]) if is_reversed else chunk
         if span is None or (not tf.is_tensor(span) and chunk.shape[0] == span):
             return chunk
         padded = tf.pad(chunk, [[0, span - tf.shape(chunk)[0]], *[[0, 0]] * (chunk.shape.rank - 1)])
         padded.set_shape([known(span), *chunk.shape[1:]])
         return padded
 
-    def _unpadded(self, values: tf.Tensor, xs: Tensors) -> tf.Tensor:
-        return self._order.swap_time(values[: self._count(xs)])
+    def _unpadded(self, values: tf.Tensor, xs: Tensors, is_reversed: bool) -> tf.Tensor:
+        values = values[: self._count(xs)]
+        return self._order.swap_time(tf.reverse(values, [0]) if is_reversed else values)
