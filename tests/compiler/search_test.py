@@ -13,6 +13,7 @@ from tf_memsave._compiler.goals import Goal
 from tf_memsave._schedule import costs
 from tf_memsave._schedule.steps.dataflow import Origin
 from tf_memsave._tiling.regions import Along
+from tf_memsave._tiling.sweeps import Keeping
 from tf_memsave._tiling.tiler import Tiler
 
 L, MiB = keras.layers, 2**20
@@ -51,7 +52,7 @@ def beside_brute_force(analysis, options, found):
     regions, candidates = finder.regions(tiler.seeds), [plain]
     assert len(regions) == 3
     for subset in itertools.chain(*(itertools.combinations(regions, n) for n in (1, 2, 3))):
-        tiling = tiler.tiling(finder, subset)
+        tiling = tiler.tiling(finder, subset, Keeping.REPEATED_PRODUCTS)
         requests = [tile.request for tile in tiling.tiles.values()]
         for choices in itertools.product(*(own.choices[:3] for own in requests)):
             for request, choice in zip(requests, choices):

@@ -16,6 +16,7 @@ from tests.steps import assert_close, normal
 from tests.tiling.chunks_support import forced_chunks
 from tf_memsave._compiler.goals import Goal
 from tf_memsave._schedule import costs
+from tf_memsave._tiling.sweeps import Keeping
 
 L = keras.layers
 STEPS, CLASSES = 23, 40
@@ -140,11 +141,11 @@ class ModelsTest(parameterized.TestCase):
         self.assertLen({own.op.graph for own in chunks}, len(chunks))
         assert_close(ours, train(causal_convolutions, lambda model: model, batch_size=6), 1e-4)
 
-    @parameterized.parameters(False, True)
+    @parameterized.parameters(Keeping.REPEATED_PRODUCTS, Keeping.NOTHING)
     @pytest.mark.slow
-    def test_layers_that_go_both_ways_run_in_one_region(self, keeps_nothing):
+    def test_layers_that_go_both_ways_run_in_one_region(self, keeping):
         def prefers(goal, found, best):
-            return found.tiling.keeps_nothing == keeps_nothing
+            return found.tiling.keeping is keeping
 
         with (
             forced_chunks(size=3, large_share=0.1) as chunks,

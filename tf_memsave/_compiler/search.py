@@ -12,6 +12,7 @@ from tf_memsave._compiler.suppositions import Suppositions
 from tf_memsave._schedule import costs
 from tf_memsave._tf import internals
 from tf_memsave._tiling.regions import Along, ChunkedRegion, RegionFinder
+from tf_memsave._tiling.sweeps import Keeping
 from tf_memsave._tiling.tiler import Tiler
 
 
@@ -72,9 +73,8 @@ class _TileSearch:
             )
             if key not in tried:
                 tried.add(key)
-                reasons.append(self._try(finder, regions))
-                if self._tiler.goes_both_ways(finder, regions):
-                    self._try(finder, regions, keeps_nothing=True)
+                ways = self._tiler.ways_to_keep(finder, regions)
+                reasons += [self._try(finder, regions, keeping) for keeping in ways]
         if self._best.tiling or not reasons:
             return self._best
         outcomes = [
@@ -101,11 +101,11 @@ class _TileSearch:
                 yield finder
 
     def _try(
-        self, finder: RegionFinder, regions: Collection[ChunkedRegion], keeps_nothing: bool = False
+        self, finder: RegionFinder, regions: Collection[ChunkedRegion], keeping: Keeping
     ) -> str | None:
         """Returns why they are passed over, if they are."""
         goal, tiler = self._goal, self._tiler
-        tiling = tiler.tiling(finder, regions, goal.may_leave_regions_whole, keeps_nothing)
+        tiling = tiler.tiling(finder, regions, keeping, goal.may_leave_regions_whole)
         if objection := tiler.objection(tiling, self._best.peak):
             return objection
         found = goal.plan(tiling, self._plain)
@@ -113,7 +113,7 @@ class _TileSearch:
         tiles = tiling.tiles.items()
         chunked = [r for r, (*_, own) in tiles if chosen.get(own, own.default).setting is not None]
         if len(chunked) < len(tiles):  # The others are faster whole, and there is room for that.
-            tiling = tiler.tiling(finder, chunked, keeps_nothing=keeps_nothing)
+            tiling = tiler.tiling(finder, chunked, keeping)
             found = goal.plan(tiling, self._plain) if tiling.sweeps else self._plain
         if not goal.prefers(found, self._best):
             return "they would save too little for the time that they take"

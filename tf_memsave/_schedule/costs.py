@@ -166,7 +166,7 @@ SIZED_BATCHES_KEPT = 6
 
 # With no budget, a step is chunked only from this peak on, and if that brings its burden to
 # this share.
-SMALLEST_PEAK_TO_CHUNK, CHUNKED_BURDEN_SHARE = 32 * 2**20, 0.8
+SMALLEST_PEAK_TO_CHUNK, CHUNKED_BURDEN_SHARE = 32 * 2**20, 0.9
 # A step that fits its budget still tries chunks if fitting adds this share to its time.
 EXTRA_TIME_TO_TRY_CHUNKS = 0.1
 # A length that is unknown when the step is traced is chunked as if it were at least this.

@@ -87,7 +87,8 @@ CPU_WITHOUT_ONEDNN = dataclasses.replace(
     CPU,
     slow_kernels=_SLOW_ON_A_CPU
     | {"BatchMatMulV2": 1.7, "Einsum": 1.8, "MaxPoolGrad": 8, "Transpose": 3}
-    | {"Conv2DBackpropFilter": 2.2, "Conv2DBackpropInput": 1.5},
+    | {"Conv2DBackpropFilter": 2.2, "Conv2DBackpropInput": 1.5}
+    | {"Conv3D": 6, "Conv3DBackpropFilterV2": 40, "Conv3DBackpropInputV2": 15},
 )
 # XLA fuses pointwise ops, so that fewer are started and fewer of their results are written.
 XLA_ON_A_CPU = dataclasses.replace(

@@ -8,6 +8,7 @@ computes again the large tensors that it needs, and reads the small ones whole.
 
 import collections
 import dataclasses
+import enum
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -67,17 +68,23 @@ class ChunkSweep:
         return [op for op in self.ops if op in needed]
 
 
-class SweepSorter:
-    """Unless it `keeps_nothing`, a large tensor is left whole once its product has run twice."""
+class Keeping(enum.Enum):
+    """Which large tensors a sweep leaves whole for later ones."""
 
+    PRODUCTS = enum.auto()  # All that would take a product to compute again.
+    REPEATED_PRODUCTS = enum.auto()  # Those whose product has already run twice in one pass.
+    NOTHING = enum.auto()  # The time then grows as the square of the depth.
+
+
+class SweepSorter:
     def __init__(
         self,
         graph: StepGraph,
         regions: Sequence[ChunkedRegion],
         is_large: Callable[[tf.Tensor], bool],
-        keeps_nothing: bool = False,
+        keeping: Keeping,
     ) -> None:
-        self._graph, self._is_large, self._keeps_nothing = graph, is_large, keeps_nothing
+        self._graph, self._is_large, self._keeping = graph, is_large, keeping
         self._position = {op: at for at, op in enumerate(graph.nodes)}
         while True:
             self._region_of = {op: region for region in regions for op in region.splits}
@@ -128,7 +135,7 @@ class SweepSorter:
 
     def _stores_states(self, op: tf.Operation) -> bool:
         return op in self._graph.carriers and (
-            self._keeps_nothing or self._graph.carries_forward(op)
+            self._keeping is Keeping.NOTHING or self._graph.carries_forward(op)
         )
 
     def _direction(self, op: tf.Operation) -> int:
@@ -188,7 +195,10 @@ class SweepSorter:
             for tensor in op.outputs:
                 for reader, index in graph.readers[id(tensor)]:
                     may_repeat = not is_repeated or self._is_replay(op, reader)
-                    may_repeat = self._keeps_nothing or (may_repeat and op not in self._pinned)
+                    may_repeat &= not (is_costly and self._keeping is Keeping.PRODUCTS)
+                    may_repeat = self._keeping is Keeping.NOTHING or (
+                        may_repeat and op not in self._pinned
+                    )
                     if self._hands_on(tensor, reader, index) and (
                         level[reader] == level[op] or (may_repeat and self._is_large(tensor))
                     ):

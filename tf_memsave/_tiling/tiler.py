@@ -21,7 +21,7 @@ from tf_memsave._tiling.carriers.recurrence import recurrences
 from tf_memsave._tiling.graph import StepGraph
 from tf_memsave._tiling.meter import RegionMeter, kernels_of
 from tf_memsave._tiling.regions import Along, ChunkedRegion, RegionFinder
-from tf_memsave._tiling.sweeps import ChunkSweep, SweepSorter
+from tf_memsave._tiling.sweeps import ChunkSweep, Keeping, SweepSorter
 from tf_memsave._tiling.tiling import Tile, Tiling
 
 
@@ -41,14 +41,20 @@ class Tiler:
         one_row = self._shapes.size(self.seeds[0]) // (self._shapes.of(self.seeds[0])[0] or 1)
         return one_row >= costs.CHUNKS_IN_A_LARGE_ROW * self._analysis.device.chunk_tensor_bytes
 
-    def goes_both_ways(self, finder: RegionFinder, regions: Collection[ChunkedRegion]) -> bool:
-        """Then whole sequences lie between the sweeps, unless each replays all those before it."""
-        graph = finder.graph
+    def ways_to_keep(
+        self, finder: RegionFinder, regions: Collection[ChunkedRegion]
+    ) -> list[Keeping]:
+        """Others than the usual one pay where a sum or a turn of direction follows each layer."""
+        graph, found = finder.graph, [Keeping.REPEATED_PRODUCTS]
         ways = (
             {own.direction(op, graph) for op in filter(graph.carries_forward, own.splits)}
             for own in regions
         )
-        return self._notes.host is None and {1, -1} in ways
+        if self._notes.host is None and {1, -1} in ways:
+            found.append(Keeping.NOTHING)
+        if any(own.has_strips for own in regions):
+            found.append(Keeping.PRODUCTS)
+        return found
 
     def finder(self, share: float, along: Along) -> RegionFinder:
         """For the tensors that have at least `share` of the largest one's elements."""
@@ -66,11 +72,11 @@ class Tiler:
         self,
         finder: RegionFinder,
         regions: Collection[ChunkedRegion],
+        keeping: Keeping,
         offers_whole: bool = False,
-        keeps_nothing: bool = False,
     ) -> Tiling:
         graph, device = finder.graph, self._analysis.device
-        sweeps = SweepSorter(graph, list(regions), finder.is_large, keeps_nothing).sweeps()
+        sweeps = SweepSorter(graph, list(regions), finder.is_large, keeping).sweeps()
         by_region: dict[ChunkedRegion, list[ChunkSweep]] = {}
         for sweep in sweeps:
             by_region.setdefault(sweep.region, []).append(sweep)
@@ -80,7 +86,7 @@ class Tiler:
         launches = sum(meter.launches for meter in meters) or 1
         affordable = (costs.MOST_LAUNCHES_MULTIPLIED - 1) * plain / launches
         tiles = [self._tile(meter, affordable, offers_whole) for meter in meters]
-        return Tiling(finder, sweeps, dict(zip(by_region, tiles)), self._shapes, keeps_nothing)
+        return Tiling(finder, sweeps, dict(zip(by_region, tiles)), self._shapes, keeping)
 
     def _tile(self, meter: RegionMeter, affordable: float, offers_whole: bool) -> Tile:
         sizes = meter.sizes(self._shapes)._replace(idle_chunks=affordable)
@@ -104,7 +110,7 @@ class Tiler:
         repeated = sum(tile.sizes.repeated_cost for tile in tiling.tiles.values())
         most = (
             costs.MOST_REPEATED_BOTH_WAYS
-            if tiling.keeps_nothing
+            if tiling.keeping is Keeping.NOTHING
             else costs.MOST_CHUNKED_SHARE_REPEATED
         )
         if repeated > most * total_cost(tiling.graph.nodes.values()):

@@ -20,7 +20,7 @@ from tf_memsave._tiling.graph import StepGraph
 from tf_memsave._tiling.meter import RegionMeter
 from tf_memsave._tiling.regions import ChunkedRegion, RegionFinder
 from tf_memsave._tiling.sizing import ChunkSizes
-from tf_memsave._tiling.sweeps import ChunkSweep
+from tf_memsave._tiling.sweeps import ChunkSweep, Keeping
 
 
 class Tile(NamedTuple):
@@ -49,7 +49,7 @@ class Tiling:
     sweeps: Sequence[ChunkSweep]
     tiles: Mapping[ChunkedRegion, Tile]
     shapes: Shapes
-    keeps_nothing: bool = False
+    keeping: Keeping
 
     @property
     def graph(self) -> StepGraph:
