@@ -28,7 +28,7 @@ def read_series(path: str, **flags: str) -> pd.Series:
     cells = table.get(time, table.index.to_series().astype(str)).fillna("").str.strip()
     times = _read_column(cells, flags.get("date_format", _FORMATS if time in dates else marks))
     values = _read_column(table[value][~table[value].str.fullmatch(_MISSING, na=True)], marks)
-    gaps = times.sort_values().diff().dropna()
+    gaps = pd.to_numeric(times.sort_values().diff().dropna())
     steps = gaps / gaps[gaps <= 1.2 * gaps.quantile(0.25)].mean()  # Months differ in length.
     even = (steps - steps.round().clip(1, 20 * len(times))).abs() < 0.25
     _refuse(cells, ~even, "repeats a time or breaks their even spacing. Check --time_column")

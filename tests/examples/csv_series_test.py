@@ -134,6 +134,9 @@ class ReadSeriesTest(parameterized.TestCase):
     def test_values_alone(self):
         np.testing.assert_array_equal(self.read("x\n1200.5\n-3\n\n7.25\n"), VALUES)
 
+    def test_one_row(self):
+        self.assertEqual(self.read("date,x\n2024-01-11,5\n").to_dict(), {DAYS[0]: 5})
+
     def test_options(self):
         text = "made;sold;a;b\n" + "".join(f"1/1/2020;01/0{i}/2024;0;{i}.000\n" for i in (1, 2, 3))
         options = {"date_format": "%d/%m/%Y", "decimal": ","}
