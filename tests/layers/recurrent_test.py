@@ -263,6 +263,7 @@ class GradientFormsTest(parameterized.TestCase):
             return tape.gradient(loss, layer.trainable_weights)
 
         assert_same(gradients(ours), gradients(stock))
+        assert_same(*map(tf.function(gradients), (ours, stock)))  # There it gets zeros.
 
     def test_functions_run_eagerly(self):
         tf.config.run_functions_eagerly(True)

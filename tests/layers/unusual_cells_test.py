@@ -1,6 +1,8 @@
 """Cells that Keras runs although its documentation does not describe them."""
 
 import keras
+import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
@@ -21,6 +23,36 @@ class SeveralOutputs(keras.Layer):
     def call(self, x, states):
         h = tf.sin(x + states[0])
         return self.outputs_of(h, h * x), [h]
+
+
+class Thresholded(keras.Layer):
+    state_size = support.FEATURES
+
+    def build(self, shape):
+        self.scale, self.threshold, self.frozen = (self.add_weight((), "ones") for _ in range(3))
+
+    def call(self, x, states):
+        h = tf.sin(self.scale * x + states[0] * tf.stop_gradient(self.frozen))
+        return h * tf.cast(x < self.threshold, h.dtype), [h]
+
+
+@pytest.mark.parametrize("options", [{}, {"unroll": True}, {"run_eagerly": True}])
+def test_a_weight_that_no_gradient_reaches_decays_as_in_keras(options):
+    x = tf.random.stateless_normal([4, 40, support.FEATURES], (0, 1))
+
+    def trained(kind, prepare=lambda model: model):
+        layer = kind(Thresholded(), unroll=options.get("unroll", False))
+        model = prepare(keras.Sequential([keras.Input(x.shape[1:]), layer]))
+        optimizer = keras.optimizers.AdamW(0.1, weight_decay=0.5)
+        model.compile(optimizer, "mse", run_eagerly=options.get("run_eagerly", False))
+        model.fit(x, x[:, 0], epochs=2, verbose=0)
+        return model.get_weights()
+
+    stock = trained(keras.layers.RNN)
+    assert (stock[1] < 1) == (not options)
+    np.testing.assert_allclose(trained(ms.layers.RNN), stock, 1e-4)
+    if not options:
+        np.testing.assert_allclose(trained(keras.layers.RNN, ms.convert), stock, 1e-4)
 
 
 def with_gradient(fn, source):

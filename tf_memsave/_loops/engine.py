@@ -27,13 +27,16 @@ from tf_memsave._tf.hooks import own_work
 from tf_memsave._tf.shapes import known
 
 
-def make_loop(kernel: Kernel, order: Order, options: LoopOptions, unroll: bool = False) -> Loop:
+def make_loop(
+    kernel: Kernel, order: Order, options: LoopOptions, unroll: bool = False, is_layer: bool = False
+) -> Loop:
     # Eager code has no graph to unroll into.
     unrolled = unroll and not tf.executing_eagerly()
     swap = placement.swap_for(options.swap_memory or requests.step_swaps())
-    return Loop(
-        kernel, order, Control(unrolled, internals.in_xla_context(), swap, placement.host())
-    )
+    control = Control(unrolled, internals.in_xla_context(), swap, placement.host())
+    # In a graph, Keras' rolled loop is a While op, whose gradients are never None.
+    is_while = is_layer and not (unroll or tf.executing_eagerly())
+    return Loop(kernel, order, control, gives_zeros=is_while)
 
 
 def run_loop(

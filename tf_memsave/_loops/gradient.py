@@ -56,7 +56,11 @@ def differentiable(
             if is_watched:
                 # The plain loop lists its slices in another order, so only their sum is comparable.
                 found = [g if g is None else tf.convert_to_tensor(g) for g in found]
-            return _twice_differentiable(loop, steps, most, inputs, d_results, found, maker)
+            found = _twice_differentiable(loop, steps, most, inputs, d_results, found, maker)
+            for i, constant in enumerate(inputs.constants if loop.gives_zeros else ()):
+                if wanted[i] and found[i] is None:
+                    found[i] = tf.zeros_like(constant)
+            return found
 
     def sweep(
         d_results: Gradients, wanted: Inputs, is_dense: bool

@@ -62,6 +62,7 @@ class _Variable:
     owner: tf.Variable | None
     is_written: bool
     is_gathered: bool
+    is_stopped: bool  # `tf.stop_gradient` reads a variable without showing it to a tape.
 
     @property
     def is_trained(self) -> bool:
@@ -70,7 +71,7 @@ class _Variable:
         )
 
     def read(self) -> tf.Tensor:
-        if self.owner is not None:
+        if self.owner is not None and not self.is_stopped:
             internals.variable_accessed(self.owner)
         if self.is_gathered and not internals.in_xla_context():
             tf.raw_ops.DisableCopyOnRead(resource=self.handle)
@@ -118,6 +119,7 @@ class Program:
                     owners.get(id(source)),
                     is_written=not types.isdisjoint(variables.WRITES),
                     is_gathered=not types.isdisjoint(variables.SPARSE_READS),
+                    is_stopped=all(map(_is_stopped, uses[slot])),
                 )
                 if variable.is_written:
                     self._written[slot] = variable
@@ -197,6 +199,10 @@ class Program:
             new_state = [emitter.store[slot] for slot in state_specs]
         engine_bytes = histories.of_engine_loops(graph).total
         return PureProgram(pure_graph, (args, captured, state), outputs, new_state, engine_bytes)
+
+
+def _is_stopped(use: tf.Operation) -> bool:
+    return {reader.type for y in use.outputs for reader in y.consumers()} == {"StopGradient"}
 
 
 def _is_fixed(source: tf.Tensor, placeholder: tf.Tensor) -> bool:

@@ -45,9 +45,8 @@ class TracedCell:
     def run(self) -> Results:
         call, count = self._call, len(self._call.state)
         kernel = scripted(self._traced.kernel)
-        carry, ys = self._traced.scan(
-            self._xs, call.steps, call.order, call.options, call.layer.unroll, kernel=kernel
-        )
+        setting = call.steps, call.order, call.options, call.layer.unroll
+        carry, ys = self._traced.scan(self._xs, *setting, kernel=kernel, is_layer=True)
         last_output = keras.tree.pack_sequence_as(self._zero_output, carry[count:])
         return Results(last_output, ys, carry[:count])
 

@@ -76,7 +76,7 @@ def _run(
         shown = mask if layer.zero_output_for_mask else has_begun
         xs, last_is_shown = [*xs, mask, shown], shown[:, 0 if layer.go_backwards else -1]
     kernel = kind(configs, bool(layer.return_sequences), mask is not None)
-    loop = make_loop(kernel, call.order, call.options, layer.unroll)
+    loop = make_loop(kernel, call.order, call.options, layer.unroll, is_layer=True)
     state, sequences = run_loop(
         loop, Inputs(constants, call.state, xs), call.steps, call.options, call.name
     )

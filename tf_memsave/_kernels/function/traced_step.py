@@ -92,6 +92,7 @@ class TracedStep:
         unroll: bool,
         compiles: bool = True,
         kernel: Kernel | None = None,
+        is_layer: bool = False,
     ) -> tuple[Tensors, Tensors]:
         """`kernel` does what `self.kernel` does, where the caller knows a faster way."""
         is_plain = self.forgoes_checkpoints(unroll)
@@ -99,7 +100,7 @@ class TracedStep:
             return python_loop(self._fn, order, steps, self._carry, xs)
         if kernel is None:
             kernel = compiling.fastest(self.kernel, self.name, steps) if compiles else self.kernel
-        loop = make_loop(kernel, order, options, unroll)
+        loop = make_loop(kernel, order, options, unroll, is_layer)
         if (is_plain and not tf.executing_eagerly()) or export.is_exporting():
             # A SavedModel cannot hold our gradient, and should not need XLA to serve.
             return self.finish(*plain_loop(loop, steps, self.inputs(xs), first_run=True))

@@ -29,6 +29,8 @@ class Loop:
     may_skip_outputs: bool = False
     # The outputs that the forward sweep does not collect. It gives None for them.
     skipped_outputs: frozenset[int] = frozenset()
+    # Whether a constant that no gradient reaches gets zeros. An optimizer skips a weight with None.
+    gives_zeros: bool = False
 
     @property
     def key(self) -> Hashable:
