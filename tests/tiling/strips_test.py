@@ -223,3 +223,43 @@ def test_one_image_takes_far_less_memory_and_holds_a_budget(onednn):
     stock, default, tight = processes.call(_peaks, [{}, {"memory_budget": "12MiB"}], env=env)
     assert default < stock / 5
     assert tight <= 12
+
+
+def _sliced(x, w):
+    """The size is -1, for all that is left, where the input has 9 rows."""
+    return tf.slice(x * w, [0, 1, 0, 0], [-1, tf.shape(x)[1] - 10, -1, -1])
+
+
+def _reshaped(x, w):
+    return tf.reshape(
+        x * w, [tf.shape(x)[0], tf.shape(x)[1] // 10 * (tf.shape(x)[1] + 1) - 1, 4, 2]
+    )
+
+
+def _pooled_to_nothing(x, w):
+    return tf.nn.avg_pool2d(x * w, [12, 1], [2, 1], "VALID")
+
+
+def _convolved_to_nothing(x, w):
+    return w * tf.stop_gradient(tf.nn.conv2d(x[:, 9:], tf.ones([3, 3, 2, 2]) / 18, 1, "SAME"))
+
+
+@pytest.mark.parametrize("in_strips", [False, True])
+@pytest.mark.parametrize("layer", [_sliced, _reshaped, _pooled_to_nothing, _convolved_to_nothing])
+def test_a_length_that_is_negative_or_zero_for_a_short_input(layer, in_strips):
+    def step(x):
+        with tf.GradientTape() as tape:
+            w = tf.reduce_mean(x)
+            tape.watch(w)
+            y = tf.sin(tf.cos(layer(tf.nn.avg_pool2d(x * w, 3, 1, "SAME"), w)))
+            loss = tf.reduce_sum(y * y)
+        return loss, tf.shape(y), tape.gradient(loss, w)
+
+    spec = [tf.TensorSpec([None, None, 4, 2])]
+    ours, plain = (tf.function(f, spec) for f in (ms.checkpoint_gradients(step), step))
+    with forced_chunks(2, 1e-3, in_strips=in_strips) as found:
+        for rows in 19, 9:
+            x = tf.random.stateless_normal([5, rows, 4, 2], (0, rows)) + 1
+            expected = plain(x)
+            assert_close(ours(x), expected, 1e-4)
+    assert found

@@ -31,7 +31,7 @@ def on_chunk(role: Role, op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Ten
         if internals.in_xla_context():
             return [_Convolution.of(op, kernel).as_forward(role, op, inputs, chunk.dims)]
         if _may_meet_reference_kernel(op, known(chunk.dims[0])):
-            return [_Convolution.of(op, kernel).as_volume(op, *inputs)]
+            return [_Convolution.of(op, kernel).as_volume(op, inputs, chunk.dims)]
     return cloning.clone(op, inputs, op.name, same_shapes=False).outputs
 
 
@@ -67,13 +67,17 @@ class _Convolution:
         strides, dilations = (op.get_attr(name)[sides] for name in ("strides", "dilations"))
         return cls([*taps, *channels], strides, dilations, pads)
 
-    def as_volume(self, op: tf.Operation, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def as_volume(self, op: tf.Operation, inputs: Tensors, dims: list[Index]) -> tf.Tensor:
+        images, kernel = inputs
         if op.get_attr("padding") == b"EXPLICIT":
             images = _padded(images, self.pads)
         strides, dilations = ([1, 1, *steps, 1] for steps in (self.strides, self.dilations))
         padding = "SAME" if self.pads is None else "VALID"
         volumes, kernel = tf.expand_dims(images, 1), tf.expand_dims(kernel, 0)
-        return tf.squeeze(tf.nn.conv3d(volumes, kernel, strides, padding, dilations=dilations), 1)
+        # An empty result has the channels of the images.
+        return tf.reshape(
+            tf.nn.conv3d(volumes, kernel, strides, padding, dilations=dilations), dims
+        )
 
     def as_forward(
         self, role: Role, op: tf.Operation, inputs: Tensors, dims: list[Index]

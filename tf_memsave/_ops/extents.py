@@ -264,6 +264,13 @@ def clamped(extent: Extent) -> Extent:
     return length
 
 
+def is_negative(extent: Extent) -> Extent:
+    """1 or 0. Unless it is sure to be negative, it is assumed not to be."""
+    flag = shortest(longest(-extent, ZERO), ONE)
+    assume_equal(flag, ZERO)
+    return flag
+
+
 def broadcast(a: Extent, b: Extent) -> Extent | None:
     """The extent that two broadcast to. Unless one is taken to be 1, they are assumed equal."""
     if a == b:

@@ -38,6 +38,7 @@ def _reshape(op: tf.Operation, known: Known) -> Axes:
         raise NoRule
     if any(n.factor < 0 for n in after):
         raise NoRule
+    after = [n + (extents.quotient(total, -rest) + 1) * extents.is_negative(n) for n in after]
     unlabelled: list[Labels] = [[None] * len(dims) for dims in (before, after)]
     return Axes({0: unlabelled[0]}, {0: unlabelled[1]}, dims=after, shape_input=1, reshapes=True)
 

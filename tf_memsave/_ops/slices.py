@@ -62,9 +62,8 @@ def _mirror_gradient(op: tf.Operation, known: Known) -> Axes:
 
 def _slice(op: tf.Operation, known: Known) -> Axes:
     wholes, starts, sizes = known.dims(op.inputs[0]), *map(known.value, op.inputs[1:])
-    if any(size.unknowns and size.factor < 0 for size in sizes):
-        raise NoRule
-    dims = [n - start if size == -ONE else size for n, start, size in zip(wholes, starts, sizes)]
+    rests = (n - start for n, start in zip(wholes, starts))
+    dims = [size + (rest + 1) * extents.is_negative(size) for size, rest in zip(sizes, rests)]
     changes = [(-start, start + size - n) for n, start, size in zip(wholes, starts, dims)]
     labels, windows = _along_ends(changes, wholes)
     return Axes({0: labels}, {0: labels}, windows=windows, dims=dims, shape_input=2)
@@ -84,12 +83,7 @@ class _Taken(NamedTuple):
 
 
 def _from_start(index: Extent, length: Extent) -> Extent:
-    """An index that counts from the end if it is negative, which is assumed only if it is sure."""
-    if extents.bounds(index)[1] < 0:
-        return index + length
-    is_negative = extents.shortest(extents.longest(-index, ZERO), ONE)
-    extents.assume_equal(is_negative, ZERO)
-    return index + length * is_negative
+    return index + length * extents.is_negative(index)
 
 
 def _taken(

@@ -44,7 +44,7 @@ class Slide(NamedTuple):
             return cls(length, width, stride, zeros // 2, steps)
         pads = op.get_attr("explicit_paddings") if padding == b"EXPLICIT" else [0] * (2 * axis + 2)
         before, after = pads[2 * axis : 2 * axis + 2]
-        steps = (length - width + (before + after + stride)) // stride
+        steps = extents.clamped((length - width + (before + after + stride)) // stride)
         return cls(length, width, stride, Extent(before), steps)
 
     @property
