@@ -1,4 +1,4 @@
-"""Reads a time series from a CSV file, or raises a ValueError that names the flag to give."""
+"""Reads a CSV file as values at evenly spaced, rising times, with NaN for those that it lacks."""
 
 import io
 import re
@@ -14,9 +14,8 @@ _SKIP = "Leave out titles, units and totals with --skip_rows."
 
 
 def read_series(path: str, **flags: str) -> pd.Series:
-    """The values at evenly spaced, rising times, with NaN for missing values and absent rows."""
     text = text_files.read_text(path, flags.get("encoding"))
-    table = _read_table(text, [int(row) for row in re.findall(r"\d+", flags.get("skip_rows", ""))])
+    table = _read_table(text, re.findall(r"\d+", flags.get("skip_rows", "")), flags.get("decimal"))
     dates = [name for name in table if table[name].dropna().str.match(_DATE).mean() > 0.5]
     named = table.filter(regex=r"(?i)^(year|month|week|day|date|time|timestamp|step|t)$").columns
     time = flags.get("time_column", [*dates, *named, "none" if table.shape[1] == 1 else None][0])
@@ -37,14 +36,15 @@ def read_series(path: str, **flags: str) -> pd.Series:
     return pd.Series(rows.map(values).array, rows.map(times).interpolate().array, float, value)
 
 
-def _read_table(text: str, skip_rows: list[int]) -> pd.DataFrame:
+def _read_table(text: str, skipped: list[str], decimal: str | None) -> pd.DataFrame:
     rows = pd.Series(dict(enumerate(re.findall(r'(?:\B"[^"]*"\B|.)*\n', text + "\n"), start=1)))
-    rows = rows[~rows.index.isin(skip_rows) & ~rows.str.fullmatch(r'sep=.\s*|[\s,;|"]*')]
+    rows = rows[~rows.index.astype(str).isin(skipped) & ~rows.str.fullmatch(r'sep=.\s*|[\s,;|"]*')]
     bare = rows.str.replace(r'\B"[^"]*"\B|\n', "", regex=True)
-    sep = next((mark for mark in "\t;|" if bare.str.count(f"[{mark}]").median() >= 1), ",")
+    usual = ";" if decimal == "," and "," not in "".join(bare.head(1)) else ","
+    sep = next((mark for mark in "\t;|" if bare.str.count(f"[{mark}]").median() >= 1), usual)
     width = "".join(bare.head(1)).count(sep) + 1  # read_csv would drop the cells beyond it.
     faulty = bare.str.contains(r'\B"') | (bare.str.rstrip(sep).str.count(f"[{sep}]") >= width)
-    _refuse(rows, faulty, "has an open quote, or more fields than the first row")
+    _refuse(rows, faulty, "has an open quote, or more fields than the first row. See --decimal")
     header = None if rows.head(1).str.match(r"(.*[\t;|,])?\W*\d").all() else 0
     options = {"sep": sep, "header": header, "usecols": range(width), "skipinitialspace": True}
     table = pd.read_csv(io.StringIO("".join(rows.str.normalize("NFKC"))), dtype=str, **options)

@@ -149,6 +149,8 @@ class ReadSeriesTest(parameterized.TestCase):
         ("t;x\n1;1.200\n2;1.300\n3;900", "Row 2: '1.200' is ambiguous.*--decimal"),
         ('t,x\n1,"1,200"\n2,"1,300"\n3,900', "Row 2: '1,200' is ambiguous.*--decimal"),
         (CLEAN.replace("1200.5", "1,200.5"), "Row 2.*more fields"),
+        ("t;x\n1;1,200.500\n2;1,5\n3;9,25", "cannot be read.*--decimal"),
+        ("x\n1,5\n2,25\n3,5\n", "Row 2.*more fields.*--decimal"),
         (CLEAN.replace("1200.5", "about 5"), "Row 2: 'about 5' cannot be read"),
         (CLEAN.replace("1200.5", "12 5"), "Row 2: '12 5' cannot be read"),
         (CLEAN.replace("-3", "inf"), "Row 3: 'inf' cannot be read"),
@@ -165,6 +167,9 @@ class ReadSeriesTest(parameterized.TestCase):
     def test_refusals(self, text, message):
         with self.assertRaisesRegex(ValueError, message):
             self.read(text)
+
+    def test_one_column_with_decimal_commas(self):
+        self.assertEqual(list(self.read("x\n1,5\n2,25\n3\n", decimal=",")), [1.5, 2.25, 3])
 
     def test_unknown_column(self):
         with self.assertRaisesRegex(ValueError, "--value_column.*'date', 'sales'"):
