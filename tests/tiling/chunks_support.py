@@ -7,7 +7,7 @@ import random
 from unittest import mock
 
 from tf_memsave import _target
-from tf_memsave._compiler import pipeline
+from tf_memsave._compiler import goals, pipeline
 from tf_memsave._schedule import costs
 from tf_memsave._tiling import regions, sizing, tiling
 
@@ -28,6 +28,12 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
     def any_axis(finder, region):
         return (rng.random() if region.splits else math.inf), 0
 
+    def may_gain(goal, best):
+        return not best.tiling or goals.Goal.may_gain(goal, best)
+
+    def prefers(goal, other, best, otherwise=goals.EveryBatch.prefers):
+        return not best.tiling or otherwise(goal, other, best)
+
     limits = {
         "SMALLEST_PEAK_TO_CHUNK": 0,
         "SMALLEST_TENSOR_TO_CHUNK": 16,
@@ -46,6 +52,8 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
             ),
             mock.patch.object(tiling.Tiling, "kept_bytes", lambda *_: 0),
             mock.patch.object(pipeline, "search", noting),
+            # A tiny batch would hold any share of its peak, which counts as 4 MiB at least.
+            mock.patch.multiple(goals.EveryBatch, may_gain=may_gain, prefers=prefers),
             *[mock.patch.object(regions.RegionFinder, "_score", any_axis)] * (seed is not None),
         ):
             stack.enter_context(patch)
