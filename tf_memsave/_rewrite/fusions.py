@@ -77,6 +77,11 @@ def may_be_regrouped(node: Node) -> bool:
     return any(op.type == "Mul" for op in neighbours)
 
 
+def ungrouped(factor: tf.Tensor) -> tf.Tensor:
+    """`factor`, through an op that Grappler neither removes nor regroups products across."""
+    return tf.ensure_shape(factor, factor.shape) if factor.shape.rank else factor
+
+
 def keep_strangers_apart(ops: Sequence[tf.Operation]) -> None:
     """Has each filter's gradient, and its own bias's, read an op that has no other output."""
     for op in ops:

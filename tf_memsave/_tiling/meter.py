@@ -218,6 +218,7 @@ class _Reading:
         positions = self.positions * share(sweep.ops[0], OWNED)
         values: dict[object, Value] = {}
         nodes: list[Node] = []
+        turn = Value()
         for op in sweep.ops:
             inputs, split, own = [], region.splits[op], share(op, margins.of_op[op])
             for index, tensor in enumerate(graph.inputs[op]):
@@ -248,6 +249,9 @@ class _Reading:
                     outputs.append(values[op])
                 else:
                     inputs.append(values[forward])
+            if region.takes_turns(op):
+                inputs.append(turn)
+                outputs.append(turn := Value())
             changes = {"inputs": tuple(inputs), "outputs": tuple(outputs), "scratch": working}
             nodes.append(dataclasses.replace(node, **changes))  # type: ignore[arg-type]
             for tensor, made in zip(op.outputs, outputs):
@@ -257,7 +261,8 @@ class _Reading:
                         crop = Value(int(self.shapes.size(tensor) * share(op, margin)), tensor)
                         nodes.append(Node(None, (made,), (crop,)))
                         values[id(tensor), margin, None] = crop
-        return memory.simulate(nodes, ()).peak
+        in_turn = memory.simulate(nodes, ()).peak
+        return in_turn if self.meter.is_compiled else max(in_turn, memory.peak_side_by_side(nodes))
 
     def _margin_cost(self, sweep: ChunkSweep) -> float:
         margins = self.meter.margins[sweep].of_op

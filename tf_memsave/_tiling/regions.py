@@ -48,6 +48,10 @@ class ChunkedRegion:
     def has_strips(self) -> bool:
         return any(own.window and not own.window.only_moves for own in self.splits.values())
 
+    def takes_turns(self, op: tf.Operation) -> bool:
+        """Whether `op` fills the cores. Side by side, such ops would only add up their memory."""
+        return self.splits[op].window is not None and self.has_strips
+
     @property
     def has_windows(self) -> bool:
         return any(split.window for split in self.splits.values())

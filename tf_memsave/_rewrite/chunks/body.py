@@ -17,6 +17,7 @@ from tf_memsave._ops import extents, traits
 from tf_memsave._ops.axes import Chunk, Cut
 from tf_memsave._ops.extents import ZERO, Extent
 from tf_memsave._ops.record import Trait
+from tf_memsave._rewrite import fusions
 from tf_memsave._tf import cloning, internals
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.ordering import wait_for, zeros_after
@@ -82,10 +83,12 @@ class ChunkBody:
     def run(self, op: tf.Operation) -> None:
         axes, split, margin = self._graph.axes[op], self._region.splits[op], self._margins.of_op[op]
         inputs, dims = self.inputs(op), self._dims(op.outputs[0], split.outputs.get(0), margin)
-        fills_cores = split.window is not None and self._region.has_strips
-        if fills_cores and self._latest and not internals.in_xla_context():
-            first = min(split.inputs)  # Side by side, such ops would only add up their memory.
+        takes_turns = self._region.takes_turns(op)
+        if takes_turns and self._latest and not internals.in_xla_context():
+            first = min(split.inputs)
             inputs[first] = wait_for(self._latest, inputs[first])
+        if fusions.may_be_regrouped(self._graph.nodes[op]):
+            inputs = [*map(fusions.ungrouped, inputs)]
         if axes.shape_input is not None:
             dtype = op.inputs[axes.shape_input].dtype
             inputs[axes.shape_input] = tf.cast(tf.convert_to_tensor(dims, tf.int32), dtype)
@@ -95,7 +98,7 @@ class ChunkBody:
             tensor, cut = self._graph.cuts(op, split)[-1]
             place = *self._rows(tensor, cut, margin), self._setting.rows(tensor, cut)
             results = axes.emit(op, inputs, Chunk(*place, split, dims, self._lengths.assumed))
-        self._latest = list(results[:1]) if fills_cores else self._latest
+        self._latest = list(results[:1]) if takes_turns else self._latest
         self.set(op, dict(enumerate(results)))
 
     def set(self, op: tf.Operation, results: Mapping[int, tf.Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Predicts the memory in use at each node of a schedule."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Container, Iterable
@@ -8,6 +9,7 @@ from tf_memsave._schedule.steps.dataflow import Kind, Node, Schedule, Value
 
 _SHARING = (Kind.VIEW, Kind.FORWARDING)
 _OVERWRITING = (Kind.ELEMENTWISE, Kind.SUM)
+_AN_INSTANT = 1e-9
 
 
 @dataclasses.dataclass(slots=True)
@@ -79,6 +81,33 @@ def simulate(schedule: Schedule, results: Iterable[Value], ignored: Container[Va
                 freed[last] += node.overwrites[0].shown_bytes
     changes = (taken - given_back for taken, given_back in zip(allocated, [0, *freed]))
     return Usage(nodes, list(itertools.accumulate(changes)), allocated, buffers)
+
+
+def peak_side_by_side(nodes: Schedule) -> int:
+    """The peak if no node waits for a core, as where nothing but their inputs orders them."""
+    buffers = lifetimes(nodes, ())
+    ready: dict[Value, float] = {}
+    spans: list[tuple[float, float]] = []
+    read_until: dict[Value, dict[Node, float]] = collections.defaultdict(dict)
+    for node in nodes:
+        start = max((ready.get(value, 0.0) for value in node.inputs), default=0.0)
+        spans.append((start, end := start + node.cost + _AN_INSTANT))
+        ready.update(dict.fromkeys(node.outputs, end))
+        for value in (*node.inputs, *node.outputs):
+            read_until[buffers[value].value][node] = end
+    changes: list[tuple[float, int]] = []
+    for node, (start, end) in zip(nodes, spans):
+        changes += [(start, node.scratch), (end, -node.scratch)]
+        donors = [buffers[v].value for v in node.inputs] if node.kind in _OVERWRITING else []
+        for value in (own for own in node.outputs if own.size and buffers[own].value is own):
+            is_in_place = any(
+                donor.size == value.size
+                and all(at <= start for own, at in read_until[donor].items() if own is not node)
+                for donor in donors
+            )
+            last = max(read_until[value].values())
+            changes += [(end if is_in_place else start, value.size), (last, -value.size)]
+    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
 
 def lifetimes(nodes: Schedule, results: Iterable[Value]) -> dict[Value, Buffer]:
