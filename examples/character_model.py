@@ -6,16 +6,14 @@ python -m examples.character_model --static --length 128
 """
 
 import dataclasses
-import math
-import multiprocessing
+import functools
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from absl import app, flags
 
-from examples import quiet, text_files
+from examples import comparing, quiet, text_files
 
 with quiet.tensorflow_import():
     import keras
@@ -69,7 +67,7 @@ def train(text, settings, stock=False):
     alphabet, codes = np.unique(list(text), return_inverse=True)
     keras.utils.set_random_seed(0)
     model = build_model(len(alphabet), settings)
-    before = peak_of_process()
+    before = comparing.peak_of_process()
     if not stock:
         ms.convert(model, memory_budget=settings.memory_budget)  # This is the whole change.
     model.compile(
@@ -92,25 +90,9 @@ def train(text, settings, stock=False):
         shuffle=False,
         verbose=int(sys.stdout.isatty()),
     )
-    growth, (first, *later) = peak_of_process() - before, np.diff(times)
+    growth, (first, *later) = comparing.peak_of_process() - before, np.diff(times)
     sample = continue_text(model, alphabet, settings) if settings.prompt and not stock else ""
     return Outcome(losses, growth, first, np.median(later), sample)
-
-
-def peak_of_process():
-    """The most bytes that this process has held so far."""
-    if sys.platform == "win32":
-        return math.nan
-    import resource  # Windows has no such module.
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def train_in_a_new_process(*arguments):
-    """A process keeps much of the memory that it has freed, so each job needs its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(train, *arguments).result()
 
 
 def continue_text(model, alphabet, settings, count=200):
@@ -125,22 +107,6 @@ def continue_text(model, alphabet, settings, count=200):
         if position == len(codes) - 1:
             codes.append(np.argmax(np.asarray(head(h))[0] + 0.7 * rng.gumbel(size=len(alphabet))))
     return "".join(alphabet[codes])
-
-
-def comparison(outcomes):
-    """A table with a column for each job, and the losses at the steps that all of them took."""
-    jobs = outcomes.values()
-    shared = min(len(job.losses) for job in jobs)
-    rows = {
-        "": list(outcomes),
-        "Growth of the process": [f"{job.growth / 2**20:,.0f} MiB" for job in jobs],
-        "First step, with tracing": [f"{job.first_seconds:.1f} s" for job in jobs],
-        "Each later step": [f"{job.seconds:.2f} s" for job in jobs],
-        **{f"Loss at step {n}": [f"{job.losses[n - 1]:.4f}" for job in jobs] for n in (1, shared)},
-    }
-    return "\n".join(
-        f"{title:24}" + "".join(f"{cell:>14}" for cell in cells) for title, cells in rows.items()
-    )
 
 
 def check_text(text, settings):
@@ -163,7 +129,7 @@ def main(argv):
         check_text(text, settings)
         print(f"Two LSTM layers, {settings.batch_size} x {settings.length:,} characters a step.")
         print(f"Training with tf_memsave for {settings.updates} steps...", flush=True)
-        run = train_in_a_new_process if options.compare else train
+        run = functools.partial(comparing.in_a_new_process, train) if options.compare else train
         outcomes = {"tf_memsave": (ours := run(text, settings))}
     except ValueError as error:
         sys.exit(str(error))
@@ -171,7 +137,7 @@ def main(argv):
         briefly = dataclasses.replace(settings, updates=min(settings.updates, 10))
         print(f"Repeating the first {briefly.updates} steps with stock Keras...", flush=True)
         outcomes = {"stock Keras": run(text, briefly, True), **outcomes}
-    print(f"\n{comparison(outcomes)}")
+    print(f"\n{comparing.table(outcomes)}")
     if options.compare:
         print(f"\nAfter {settings.updates} steps, tf_memsave's loss is {ours.losses[-1]:.4f}.")
     if settings.prompt:
