@@ -23,6 +23,7 @@ from benchmarks.targets import (
 
 _ONE_THREAD = {"environment": {"TF_NUM_INTEROP_THREADS": "1"}, "kinds": MEMORY, "slow": True}
 _NATIVE = (RESTING, FIRST_CALL)  # The native kernel compiles nothing.
+_WITHOUT_ONEDNN = {"environment": {"TF_ENABLE_ONEDNN_OPTS": "0"}}
 # What each library reads to keep to the instructions of an AVX2 processor, where oneDNN is off.
 _AVX2 = {
     "TF_MEMSAVE_NATIVE": "avx2",
@@ -44,6 +45,10 @@ def all_rows():
         _decoder_lm(),
         _padded(),
         _converted("convnet", less_memory(2)),
+        _converted("large-image", less_memory(10), time_within(1.8), **_WITHOUT_ONEDNN),
+        _converted("volume", less_memory(6), time_within(2), **_WITHOUT_ONEDNN),
+        _converted("wavenet", less_memory(12), time_within(1.6), **_WITHOUT_ONEDNN),
+        _converted("bilstm-stack", less_memory(25), time_within(1), **_WITHOUT_ONEDNN),
         _converted("speech", less_memory(3)),
         _decorated("pinn", less_memory(10), time_within(1.5), BOUNDED_FIRST_CALL),
         _decorated("selective-scan", less_memory(8), time_within(1.3)),
@@ -74,8 +79,8 @@ def _keras_model(name, **shared):
     return workload
 
 
-def _converted(name, *targets):
-    workload = _keras_model(name)
+def _converted(name, *targets, **shared):
+    workload = _keras_model(name, **shared)
     workload.converted("convert", *targets)
     return workload
 
@@ -118,7 +123,7 @@ def _conv_lstm():
 def _padded():
     workload = Workload("padded", "padded", function="tensorflow_steps:padded_fit")
     workload.stock()
-    workload.converted("convert-80MiB", HELD, options={"memory_budget": "80MiB"})
+    workload.converted("convert-80MiB", HELD, time_within(1.35), options={"memory_budget": "80MiB"})
     return workload
 
 
@@ -150,7 +155,7 @@ def _decoder_lm():
 
 def _long_attention():
     workload = _keras_model("long-attention", steps=4096)
-    workload.converted("convert", less_memory(20), time_within(1.6), BOUNDED_FIRST_CALL)
+    workload.converted("convert", less_memory(35), time_within(1.15), BOUNDED_FIRST_CALL)
     workload.peer("pytorch-fused", "pytorch_attention")
     # On a CPU, PyTorch fuses attention only without dropout.
     plain = {"dropout": 0.0, "slow": True}

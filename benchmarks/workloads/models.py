@@ -17,6 +17,61 @@ def convnet(batch=8, size=96, depth=12):
     return Training(model, (images, images[..., :1]), {"loss": "mse"})
 
 
+def large_image(side=768):
+    def twice(x, filters):
+        options = {"filters": filters, "kernel_size": 3, "padding": "same", "activation": "relu"}
+        return layers.Conv2D(**options)(layers.Conv2D(**options)(x))
+
+    images = normal(1, side, side, 3)
+    inputs = keras.Input(images.shape[1:])
+    features = _unet(inputs, twice, layers.MaxPooling2D, lambda _: layers.UpSampling2D())
+    model = keras.Model(inputs, layers.Conv2D(1, 1)(features))
+    return Training(model, (images, images[..., :1]), {"loss": "mse"})
+
+
+def volume(side=64):
+    def once(x, filters):
+        return layers.ReLU()(layers.BatchNormalization()(layers.Conv3D(filters, 3, 1, "same")(x)))
+
+    scans = normal(1, side, side, side, 1)
+    inputs = keras.Input(scans.shape[1:])
+    features = _unet(
+        inputs,
+        lambda x, filters: once(once(x, filters), filters),
+        layers.MaxPooling3D,
+        lambda filters: layers.Conv3DTranspose(filters, 2, strides=2),
+    )
+    model = keras.Model(inputs, layers.Conv3D(1, 1, activation="sigmoid")(features))
+    return Training(model, (scans, np.float32(np.greater(scans, 0))), {"loss": keras.losses.Dice()})
+
+
+def _unet(x, block, down, up, filters=16):
+    x = block(x, filters)
+    if filters == 64:
+        return x
+    coarse = _unet(down()(x), block, down, up, 2 * filters)
+    return block(layers.Concatenate()([up(filters)(coarse), x]), filters)
+
+
+def wavenet(batch=2, steps=16_000, blocks=20):
+    samples = keras.Input((steps,), dtype="int32")
+    x, gated = layers.Embedding(256, 32)(samples), []
+    for block in range(blocks):
+        dilated = {"kernel_size": 2, "padding": "causal", "dilation_rate": 2 ** (block % 10)}
+        gate = layers.Conv1D(32, activation="sigmoid", **dilated)(x)
+        gated.append(layers.Conv1D(32, activation="tanh", **dilated)(x) * gate)
+        x += layers.Conv1D(32, 1)(gated[-1])
+    skips = layers.ReLU()(layers.Add()([layers.Conv1D(64, 1)(own) for own in gated]))
+    logits = layers.Conv1D(256, 1)(layers.Conv1D(256, 1, activation="relu")(skips))
+    return _next_token(keras.Model(samples, logits), batch, steps)
+
+
+def bilstm_stack(batch=16, steps=2048, units=96):
+    both_ways = [layers.Bidirectional(layers.LSTM(units, return_sequences=True)) for _ in range(3)]
+    start = [keras.Input((None,), dtype="int32"), layers.Embedding(256, 64)]
+    return _next_token(keras.Sequential([*start, *both_ways, layers.Dense(256)]), batch, steps)
+
+
 def speech(batch=16, steps=400, features=40, units=96, letters=30):
     model = keras.Sequential(
         [
@@ -50,9 +105,7 @@ def char_stack(batch=16, steps=4096, units=256, vocabulary=256):
             layers.Dense(vocabulary),
         ]
     )
-    text = _tokens(vocabulary, batch, steps + 1)
-    settings = {"loss": _cross_entropy(), "metrics": ["accuracy"]}
-    return Training(model, (text[:, :-1], text[:, 1:]), settings)
+    return _next_token(model, batch, steps)
 
 
 def long_attention(batch=1, steps=4096, dropout=0.1):
@@ -86,6 +139,12 @@ def _decoder_block(x, heads, feed_forward, dropout):
     x += attention(normalised, normalised, use_causal_mask=True)
     expanded = layers.Dense(feed_forward, "gelu")(layers.LayerNormalization()(x))
     return x + layers.Dense(width)(expanded)
+
+
+def _next_token(model, batch, steps):
+    text = _tokens(model.output_shape[-1], batch, steps + 1)
+    settings = {"loss": _cross_entropy(), "metrics": ["accuracy"]}
+    return Training(model, (text[:, :-1], text[:, 1:]), settings)
 
 
 def _tokens(vocabulary, *shape):
