@@ -116,3 +116,22 @@ def test_an_elementwise_op_writes_over_an_input_that_dies():
         Node("both die", (a, b), (c,), Kind.ELEMENTWISE),
     ]
     assert memory.simulate(nodes, [c]).levels == [100, 200, 200]
+
+
+def test_branches_that_run_side_by_side_add_up_their_peaks():
+    source, nodes = Value(0), []
+    for _ in range(3):
+        wide = Value(100)
+        nodes += [
+            Node("widen", (source,), (wide,), cost=1),
+            Node("sum", (wide,), (Value(1),), cost=1),
+        ]
+    assert memory.simulate(nodes, ()).peak == 101
+    assert memory.peak_side_by_side(nodes) == 303
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_chain_has_nothing_to_run_side_by_side(seed):
+    rng = random.Random(seed)
+    nodes = chain(*([rng.randint(1, 50) for _ in range(6)] for _ in range(2))).nodes
+    assert memory.peak_side_by_side(nodes) == peak_of(nodes)

@@ -97,7 +97,9 @@ XLA_ON_A_CPU = dataclasses.replace(
     flops_per_second=200e9,
     launch_seconds=0.5e-6,
     fork_seconds=3e-6,
-    slow_kernels={"Conv2DBackpropFilter": 2, "Conv2DBackpropInput": 1.5},
+    slow_kernels={"Conv2DBackpropFilter": 2, "Conv2DBackpropInput": 1.5, "MaxPoolGrad": 25}
+    | {"DepthwiseConv2dNative": 70, "DepthwiseConv2dNativeBackpropInput": 70}
+    | {"DepthwiseConv2dNativeBackpropFilter": 20},
 )
 # Estimated from an A100's data sheet, and not timed. Chunks and blocks must fill the device. The
 # margin of "auto" is for the allocator's fragments, and for cuDNN's workspaces.
