@@ -9,6 +9,7 @@ from tf_memsave._ops import extents
 from tf_memsave._ops.axes import Axes, Chunk, Known, Labels
 from tf_memsave._ops.extents import ZERO, Extent
 from tf_memsave._ops.record import (
+    ALL,
     FIRST,
     Record,
     Trait,
@@ -56,13 +57,15 @@ def _bias_term(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
     return [tf.raw_ops.BiasAddGrad(out_backprop=values, data_format=data_format, name=op.name)]
 
 
-def _on_extents(function: Callable[..., Extent | None]) -> Record:
+def _on_extents(
+    function: Callable[..., Extent | None], vanishes_with: slice | None = None
+) -> Record:
     def arithmetic(op: tf.Operation, values: list[np.ndarray]) -> list[np.ndarray] | None:
         result = each(function, *values)
         return None if None in result.flat else [result]
 
     traits = Trait.POINTWISE | (Trait.XLA_IF_STATIC if function in _DIVISIONS else Trait.XLA)
-    return Record(traits, pointwise, arithmetic=arithmetic)
+    return Record(traits, pointwise, arithmetic=arithmetic, vanishes_with=vanishes_with)
 
 
 def _quotient(a: Extent, b: Extent) -> Extent | None:
@@ -79,10 +82,12 @@ _SLOW = _QUICK | Trait.SLOW
 _COPY = _QUICK | Trait.VIEW | Trait.MOVES_VALUES
 RECORDS = {
     """Ceil DivNoNan EluGrad Equal Floor Greater GreaterEqual Inv IsFinite IsInf IsNan
-    LeakyReluGrad Less LessEqual LogicalAnd LogicalNot LogicalOr MulNoNan NotEqual OnesLike RealDiv
+    LeakyReluGrad Less LessEqual LogicalAnd LogicalNot LogicalOr MulNoNan NotEqual OnesLike
     Reciprocal ReciprocalGrad Relu6Grad ReluGrad Rsqrt RsqrtGrad SeluGrad SigmoidGrad Sign
-    SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference TanhGrad
+    SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference
     ZerosLike""": Record(_QUICK, pointwise),
+    "RealDiv": Record(_QUICK, pointwise, vanishes_with=FIRST),
+    "TanhGrad": Record(_QUICK, pointwise, vanishes_with=slice(1, 2)),
     """Asinh Atan Cos Cosh Erf Erfc Exp Expm1 Log Log1p Selu Sigmoid Sin Sinh Softplus Tan Tanh
     Xdivy Xlog1py Xlogy""": Record(_SLOW, pointwise, passes=2),
     """Acos Acosh Asin Atan2 Atanh Digamma Erfinv Lgamma""": Record(
@@ -96,19 +101,19 @@ RECORDS = {
     "Elu": Record(_SLOW | Trait.FUSED_INTO_PRODUCT, pointwise, passes=2),
     "Add AddN AddV2": _on_extents(extents.total),
     "Sub": _on_extents(Extent.__sub__),
-    "Neg": _on_extents(Extent.__neg__),
+    "Neg": _on_extents(Extent.__neg__, vanishes_with=FIRST),
     "Abs": _on_extents(lambda a: extents.longest(a, -a)),
-    "Mul": _on_extents(Extent.__mul__),
+    "Mul": _on_extents(Extent.__mul__, vanishes_with=ALL),
     "FloorDiv": _on_extents(_quotient),
     "FloorMod": _on_extents(_remainder),
     "Maximum": _on_extents(extents.longest),
     "Minimum": _on_extents(extents.shortest),
-    "Cast": Record(_QUICK, pointwise, moves=FIRST),
+    "Cast": Record(_QUICK, pointwise, moves=FIRST, vanishes_with=FIRST),
     "SelectV2": Record(_QUICK | Trait.SPREADS, pointwise),
     "Select": Record(Trait.IN_PLACE | Trait.XLA, _select),
     "BiasAdd": Record(Trait.IN_PLACE | Trait.XLA_IF_STATIC | Trait.FUSED_INTO_PRODUCT, _bias_add),
     "BiasAddGrad": Record(Trait.XLA_IF_STATIC, _bias_gradient),
-    "Identity": Record(_COPY | Trait.SPREADS, pointwise, moves=FIRST),
+    "Identity": Record(_COPY | Trait.SPREADS, pointwise, moves=FIRST, vanishes_with=FIRST),
     "StopGradient": Record(_COPY, pointwise, moves=FIRST),
     "PreventGradient": Record(Trait.VIEW | Trait.POINTWISE, pointwise),
     "CheckNumerics CheckNumericsV2": Record(

@@ -243,7 +243,7 @@ def _one_partition(op: tf.Operation) -> list[int]:
 _MOVES = Trait.MOVES_VALUES | Trait.XLA_IF_STATIC
 _VIEW, _REPEATS = _MOVES | Trait.VIEW, _MOVES | Trait.VIEW_IF_SAME_SIZE | Trait.BROADCASTS
 RECORDS = {
-    "Reshape": Record(_VIEW | Trait.SPREADS, _reshape, moves=FIRST),
+    "Reshape": Record(_VIEW | Trait.SPREADS, _reshape, moves=FIRST, vanishes_with=FIRST),
     "ExpandDims": Record(_VIEW | Trait.SPREADS, _expand_dims, moves=FIRST),
     "Squeeze": Record(_VIEW, _squeeze, moves=FIRST),
     "EnsureShape": Record(_VIEW, _ensure_shape),
@@ -251,7 +251,7 @@ RECORDS = {
     "BroadcastTo": Record(_REPEATS | Trait.SPREADS, _broadcast_to),
     "Tile": Record(_REPEATS, _tile),
     "Fill": Record(_MOVES, _fill),
-    "Transpose": Record(_MOVES, _transpose, moves=FIRST),
+    "Transpose": Record(_MOVES, _transpose, moves=FIRST, vanishes_with=FIRST),
     "ConcatV2": Record(_MOVES, _concat, moves=slice(-1)),
     "Split SplitV": Record(_MOVES, _split),
     "Pack": Record(_MOVES, _pack, moves=ALL),

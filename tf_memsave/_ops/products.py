@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_memsave._ops.axes import Axes, Chunk, Known, Labels, NoRule
 from tf_memsave._ops.elementwise import from_the_end
 from tf_memsave._ops.record import (
+    ALL,
     HALVES,
     Record,
     ShapeOf,
@@ -142,9 +143,15 @@ def _factorising(copies: int, **rules: Any) -> Record:
 _PRODUCT = Trait.MATRIX_PRODUCT | Trait.XLA_IF_STATIC
 RECORDS = {
     "BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul": Record(
-        _PRODUCT, _matrix_product, multiplications=_of_matrices, scratch=_widened_operands
+        _PRODUCT,
+        _matrix_product,
+        multiplications=_of_matrices,
+        scratch=_widened_operands,
+        vanishes_with=ALL,
     ),
-    "Einsum": Record(_PRODUCT, _einsum, multiplications=_of_einsum, scratch=_einsum_transposes),
+    "Einsum": Record(
+        _PRODUCT, _einsum, multiplications=_of_einsum, scratch=_einsum_transposes, vanishes_with=ALL
+    ),
     "MatrixSolve": _factorising(2, axes=_solve),
     "MatrixTriangularSolve": _factorising(0, axes=_solve),
     "Cholesky": _factorising(1, shape=like_input()),

@@ -83,6 +83,7 @@ class Record:
       shape: If it can only run whole, the leading extents of its first result.
       largest: If the data decides its shape, the bound on that, from definite inputs.
       moves: The inputs whose values it only moves about, so that they may be extents.
+      vanishes_with: The inputs of which any, where it is zero, makes the result zero.
       arithmetic: Its results where its inputs hold extents, if those are extents too.
       passes: How many times as long it takes as a plain copy of its tensors.
       multiplications: How many it makes, if it is a product.
@@ -95,6 +96,7 @@ class Record:
     shape: Callable[[tf.Operation, Known], Sequence[Extent]] | None = None
     largest: Callable[[tf.Operation], list[int] | None] | None = None
     moves: slice | Callable[[int], slice] | None = None
+    vanishes_with: slice | None = None
     arithmetic: Callable[[tf.Operation, list[np.ndarray]], list[np.ndarray] | None] | None = None
     passes: float = 1
     multiplications: Callable[[tf.Operation, ShapeOf], float] | None = None

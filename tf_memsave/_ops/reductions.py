@@ -12,6 +12,7 @@ from tf_memsave._ops.axes import Axes, Chunk, Known, Labels
 from tf_memsave._ops.elementwise import from_the_end
 from tf_memsave._ops.extents import ONE
 from tf_memsave._ops.record import (
+    FIRST,
     Record,
     ShapeOf,
     Trait,
@@ -139,7 +140,8 @@ def _reducing(traits: Trait, **more: Any) -> Record:
 
 
 RECORDS = {
-    "Mean Sum": _reducing(Trait.SUMS),
+    "Mean": _reducing(Trait.SUMS),
+    "Sum": _reducing(Trait.SUMS, vanishes_with=FIRST),
     "Max Min": _reducing(Trait.COMPARES_IN_GRADIENT),
     "Prod": _reducing(Trait(0), arithmetic=_product_of_extents),
     "All Any": Record(Trait.XLA_IF_STATIC, _reduction),

@@ -189,6 +189,10 @@ STRIP_SHARES = (1 / 80, 1 / 5)
 STRIDES_IN_STRIPS = 2**12 * 3**3 * 5**2 * 7
 # With no budget, strips are so wide that their margins add this share to their work.
 MARGIN_SHARE = 0.6
+# A score this low adds nothing to a softmax, beside any that a product gives.
+MASKED_SCORE = -9e8
+# A band of keys starts and ends at one of so many places: oneDNN keeps a kernel for each width.
+BAND_STEPS = 8
 # The tensors of a strip have many sizes, so an allocator's pool takes up to this much more.
 STRIP_OVERHEAD = 1.4
 # Each level of a region's checkpoints runs its recurrences once more.

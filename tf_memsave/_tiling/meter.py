@@ -14,6 +14,7 @@ from tf_memsave._schedule import costs
 from tf_memsave._schedule.devices import Device
 from tf_memsave._schedule.steps import memory
 from tf_memsave._schedule.steps.dataflow import Kind, Node, Value
+from tf_memsave._tiling.bands import Band, bands_of
 from tf_memsave._tiling.graph import StepGraph
 from tf_memsave._tiling.margins import OWNED, Margin, Margins
 from tf_memsave._tiling.sizing import ChunkSizes
@@ -45,6 +46,12 @@ class RegionMeter:
     @functools.cached_property
     def margins(self) -> dict[ChunkSweep, Margins]:
         return {sweep: Margins(self.graph, sweep) for sweep in self.sweeps}
+
+    @functools.cached_property
+    def bands(self) -> dict[ChunkSweep, list[Band]]:
+        """A band's width depends on data. XLA cannot have that, and a GPU's host would wait."""
+        may_skip = not (self.is_compiled or self.device.is_gpu)
+        return {sweep: bands_of(self.graph, sweep) if may_skip else [] for sweep in self.sweeps}
 
     @functools.cached_property
     def launches(self) -> int:
@@ -98,6 +105,8 @@ class _Reading:
         states = sum(kernels[op].checkpoint for s in sweeps for op in s.first_runs)
         fixed += self.swaps * costs.COPIES_IN_FLIGHT * states
         whole, margin_cost = float(max(self._peak(own, lambda *_: 1) for own in sweeps)), 0.0
+        fixed += max(self._band_copies(own, in_chunks=False) for own in sweeps)
+        whole += max(self._band_copies(own, in_chunks=True) for own in sweeps)
         if region.has_windows:
             overhead = costs.STRIP_OVERHEAD if region.has_strips else 1
             fixed += overhead * max(self._peak(own, self._beyond) for own in sweeps)
@@ -125,6 +134,11 @@ class _Reading:
                 [nodes[op] for op in runs], self.graph, self.shapes
             ),
         )
+
+    def _band_copies(self, sweep: ChunkSweep, in_chunks: bool) -> int:
+        copies = (x for band in self.meter.bands[sweep] for x in band.copies(self.graph))
+        cut = {id(x) for op in sweep.ops for x, _ in self.graph.cuts(op, self.region.splits[op])}
+        return sum(self.shapes.size(x) for x in copies if (id(x) in cut) == in_chunks)
 
     def _recomputed_bytes(self) -> int:
         """What the ops of a later sweep read from those that it runs again."""

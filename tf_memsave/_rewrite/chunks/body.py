@@ -4,7 +4,7 @@ At a border of the axis a strip is moved inwards, which keeps its size and puts 
 where it belongs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +18,12 @@ from tf_memsave._ops.axes import Chunk, Cut
 from tf_memsave._ops.extents import ZERO, Extent
 from tf_memsave._ops.record import Trait
 from tf_memsave._rewrite import fusions
+from tf_memsave._rewrite.chunks.keys import Keys
 from tf_memsave._tf import cloning, internals
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.ordering import wait_for, zeros_after
 from tf_memsave._tf.shapes import is_known_to_be, known, maximum, minimum
+from tf_memsave._tiling.bands import Band
 from tf_memsave._tiling.graph import StepGraph
 from tf_memsave._tiling.margins import OWNED, Margin, Margins
 from tf_memsave._tiling.sweeps import ChunkSweep
@@ -35,6 +37,7 @@ class ChunkSetting(NamedTuple):
     margins: Margins
     lengths: Lengths
     given: Mapping[int, tf.Tensor]
+    bands: Sequence[Band] = ()
 
     def dims(self, tensor: tf.Tensor) -> list[Index]:
         return [*map(self.lengths.assumed, self.graph.known.dims(tensor))]
@@ -66,7 +69,10 @@ class ChunkBody:
 
     def __init__(self, setting: ChunkSetting, positions: Positions) -> None:
         self._setting, self._positions = setting, positions
-        self._graph, self._sweep, self._margins, self._lengths, self._given = setting
+        self._graph, self._sweep, self._margins, self._lengths, self._given, bands = setting
+        self._bands = {op: band for band in bands for op in band.splits}
+        self._keys: dict[tf.Operation, Keys] = {}
+        self._done: set[tf.Operation] = set()
         self._region = self._sweep.region
         self._length = self._lengths.assumed(self._region.length)
         self._strips: dict[tuple[int, Cut | None, Margin], tf.Tensor] = {}
@@ -81,8 +87,41 @@ class ChunkBody:
         return [self._input(op, index) for index in range(len(self._graph.inputs[op]))]
 
     def run(self, op: tf.Operation) -> None:
+        if op in self._done:
+            return
+        self._done.add(op)
+        cut, margin = self._region.cut_of(op.outputs[0]), self._margins.of_op[op]
+        dims = self._dims(op.outputs[0], cut, margin)
+        if op in self._bands:
+            self._run_on_band(op, self._bands[op], dims)
+        else:
+            self.set(op, dict(enumerate(self._emitted(op, self.inputs(op), dims))))
+
+    def _run_on_band(self, op: tf.Operation, band: Band, dims: list[Index]) -> None:
+        if band.select not in self._keys:  # The mask may have been traced after the scores.
+            mask = self._graph.inputs[band.select][0]
+            for earlier in self._sweep.needed_by([mask.op], self._graph):
+                self.run(earlier)
+            self._keys[band.select] = Keys(self._input(band.select, 0), band)
+        keys, split, output = self._keys[band.select], band.splits[op], op.outputs[0]
+        inputs = []
+        for index, tensor in enumerate(self._graph.inputs[op]):
+            own = keys.made.get(id(tensor)) if (op, index) in self._sweep.inner else None
+            if own is None:
+                own, cut = self._input(op, index), split.inputs.get(index)
+                own = keys.sliced(own, cut.axis) if cut else own
+            inputs.append(own)
+        if not split.outputs:
+            return self.set(op, dict(enumerate(self._emitted(op, inputs, dims))))
+        axis = split.outputs[0].axis
+        dims[axis] = keys.size
+        [keys.made[id(output)]] = [result] = self._emitted(op, inputs, dims)
+        result.set_shape([*map(known, dims)])
+        if id(output) in band.padded:
+            self.set(op, {0: keys.padded(result, axis)})
+
+    def _emitted(self, op: tf.Operation, inputs: Tensors, dims: list[Index]) -> Tensors:
         axes, split, margin = self._graph.axes[op], self._region.splits[op], self._margins.of_op[op]
-        inputs, dims = self.inputs(op), self._dims(op.outputs[0], split.outputs.get(0), margin)
         takes_turns = self._region.takes_turns(op)
         if takes_turns and self._latest and not internals.in_xla_context():
             first = min(split.inputs)
@@ -99,7 +138,7 @@ class ChunkBody:
             place = *self._rows(tensor, cut, margin), self._setting.rows(tensor, cut)
             results = axes.emit(op, inputs, Chunk(*place, split, dims, self._lengths.assumed))
         self._latest = list(results[:1]) if takes_turns else self._latest
-        self.set(op, dict(enumerate(results)))
+        return results
 
     def set(self, op: tf.Operation, results: Mapping[int, tf.Tensor]) -> None:
         margin = self._margins.of_op[op]

@@ -43,7 +43,7 @@ class ChunkLoop:
         on_host: Mapping[tf.Operation, HostStates],
     ) -> None:
         self._setting, self._size, self._on_host = setting, size, on_host
-        graph, sweep, _, lengths, self._given = setting
+        graph, sweep, _, lengths, self._given, _ = setting
         self._graph, self._sweep, self._lengths = graph, sweep, lengths
         self._carriers = carriers = graph.carriers
         self._length = lengths.assumed(sweep.region.length)

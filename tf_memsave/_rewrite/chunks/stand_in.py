@@ -109,9 +109,8 @@ class ChunkStandIn(StandIn):
             for x in (x for op in sweep.ops for x in run.graph.inputs[op]):
                 if id(x) not in given and id(untransposed(x)) in given and x.op not in sweep.ops:
                     given[id(x)] = tf.transpose(given[id(untransposed(x))], [1, 0])
-            chunks = ChunkSetting(
-                run.graph, sweep, run.tile.meter.margins[sweep], self._lengths, given
-            )
+            margins, bands = run.tile.meter.margins[sweep], run.tile.meter.bands[sweep]
+            chunks = ChunkSetting(run.graph, sweep, margins, self._lengths, given, bands)
             return ChunkLoop(chunks, size, allowance.levels, run.on_host)
 
         if run.host and sweep.first_runs:  # Outside the branches, so that later sweeps see them.
