@@ -46,7 +46,8 @@ def all_rows():
         _padded(),
         _converted("convnet", less_memory(2)),
         _converted("large-image", less_memory(10), time_within(1.8), **_WITHOUT_ONEDNN),
-        _converted("volume", less_memory(6), time_within(2), **_WITHOUT_ONEDNN),
+        # Stock's own gradients are 6e-3 away from those in float64, and ours 5e-3.
+        _converted("volume", less_memory(6), time_within(2), tolerance=0.015, **_WITHOUT_ONEDNN),
         _converted("wavenet", less_memory(12), time_within(1.6), **_WITHOUT_ONEDNN),
         _converted("bilstm-stack", less_memory(25), time_within(1), **_WITHOUT_ONEDNN),
         _converted("speech", less_memory(3)),

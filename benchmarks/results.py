@@ -13,7 +13,6 @@ import tensorflow as tf
 from benchmarks.targets import ratio, time_ratio
 
 DEFAULT_PATH = "benchmark-results/benchmarks.json"
-GRADIENT_TOLERANCE = 2e-3
 MAIN_FIGURE = {"memory": "mib", "time": "seconds"}
 
 
@@ -75,6 +74,8 @@ class Judge:
             self._gradients[row.key] = gradients_path
             if reference := self._gradients.get(row.baseline):
                 entry["gradient_error"] = gradient_error(_load(gradients_path), _load(reference))
+                if entry["gradient_error"] > row.tolerance:
+                    entry["gradients_wrong"] = True
         if row.baseline and not row.by_measure and "gradient_error" not in entry:
             entry["gradients_unchecked"] = True
         others = self._figures | {"baseline": baseline}
@@ -94,7 +95,7 @@ def gradient_error(arrays, reference):
 
 
 def is_broken(entry):
-    return "error" in entry or entry.get("gradient_error", 0) > GRADIENT_TOLERANCE
+    return "error" in entry or "gradients_wrong" in entry
 
 
 def describe_machine():

@@ -22,6 +22,7 @@ class Row:
         slow: Runs only with --all, or for a pattern that names nothing quicker.
         peer: Another tool's row, whose failure is no failure of ours.
         by_measure: Memory is taken by `tf_memsave.measure` instead of the reference method.
+        tolerance: The largest relative error that its gradients may have.
         eager_release: Memory is taken with the allocator settings of the reference method.
     """
 
@@ -36,6 +37,7 @@ class Row:
     peer: bool = False
     by_measure: bool = False
     eager_release: bool = True
+    tolerance: float = 2e-3
 
 
 class Workload:

@@ -1,6 +1,6 @@
 """Spells results, as lines for the terminal and as Markdown tables."""
 
-from benchmarks.results import GRADIENT_TOLERANCE, MAIN_FIGURE
+from benchmarks.results import MAIN_FIGURE
 from benchmarks.rows import KINDS
 
 
@@ -116,8 +116,8 @@ def _gradients(entries, label=""):
     errors = [entry["gradient_error"] for entry in entries if "gradient_error" in entry]
     if not errors:
         return f"{label}**unchecked**" * any("gradients_unchecked" in entry for entry in entries)
-    worst = max(errors)
-    return label + (f"{worst:.0e}" if worst else "0") + " **wrong**" * (worst > GRADIENT_TOLERANCE)
+    worst, is_wrong = max(errors), any("gradients_wrong" in entry for entry in entries)
+    return label + (f"{worst:.0e}" if worst else "0") + " **wrong**" * is_wrong
 
 
 def _number(value):
