@@ -267,17 +267,14 @@ def whole_and_chunked(graph, op, split):
     setting = ChunkSetting(graph, sweep, Margins(graph, sweep), lengths, given)
     cuts, length = [*map(region.cut_of, results)], lengths.assumed(region.length)
     totals = [
-        tf.zeros(setting.around(y, cut, setting.rows(y, cut)), y.dtype) if cut else 0
+        tf.zeros(setting.view_dims(y) if cut else setting.dims(y), y.dtype)
         for y, cut in zip(results, cuts)
     ]
     bounds = [0, 1, length - 1, length] if split.window else [0, 1, length]
     for start, end in itertools.pairwise(bounds):
         body = ChunkBody(setting, Positions(0, start, end - start))
         body.run(op)
-        totals = [
-            body.written(total, y, cut) if cut else total + body.value(y)
-            for total, y, cut in zip(totals, results, cuts)
-        ]
+        totals = [*map(body.gathered, totals, results)]
     return [[tf.reshape(x, [-1]) for x in pair] for pair in zip(results, totals)]
 
 

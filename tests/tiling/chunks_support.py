@@ -9,14 +9,15 @@ from unittest import mock
 from tf_memsave import _target
 from tf_memsave._compiler import goals, pipeline
 from tf_memsave._schedule import costs
-from tf_memsave._tiling import regions, sizing, tiling
+from tf_memsave._tiling import crosses, regions, sizing, tiler, tiling
 
 
 @contextlib.contextmanager
-def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
+def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False, across=None):
     """Yields a list that gets each chunked region. With a `seed`, the axes are picked at random.
 
-    With no `size` there are about three chunks, the last one short.
+    With no `size` there are about three chunks, the last one short. `across` is the size of a
+    tile along each further axis that strips can have.
     """
     found, rng, search = [], random.Random(seed), pipeline.search
 
@@ -33,6 +34,9 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
 
     def prefers(goal, other, best, otherwise=goals.EveryBatch.prefers):
         return not best.tiling or otherwise(goal, other, best)
+
+    def crossed(self, finder, found, keeping, _=None, *rest, plain=tiler.Tiler.tiling):
+        return plain(self, finder, found, keeping, crosses.Crossing(1), *rest)
 
     limits = {
         "SMALLEST_PEAK_TO_CHUNK": 0,
@@ -55,6 +59,8 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False):
             # A tiny batch would hold any share of its peak, which counts as 4 MiB at least.
             mock.patch.multiple(goals.EveryBatch, may_gain=may_gain, prefers=prefers),
             *[mock.patch.object(regions.RegionFinder, "_score", any_axis)] * (seed is not None),
+            mock.patch.object(crosses.Crossing, "_size", lambda *_: across),
+            *[mock.patch.object(tiler.Tiler, "tiling", crossed)] * bool(across),
         ):
             stack.enter_context(patch)
         yield found

@@ -73,9 +73,15 @@ def random_network(rng, x, weights, depth=0):
     return convolved(tf.concat([h, skip], -1))
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_networks(seed):
-    """Strips of one to three positions are far narrower than their margins."""
+def axis_counts(found):
+    return [len(sweep.regions) for own in found for sweep in own.tiling.sweeps]
+
+
+@pytest.mark.parametrize(
+    ("seed", "across"), [*((n, None) for n in range(12)), *((n, 1 + n % 2) for n in range(12, 18))]
+)
+def test_random_networks(seed, across):
+    """Strips and tiles of one to three positions are far narrower than their margins."""
     is_compiled, batch = seed % 4 == 3, None if seed % 3 == 1 else 2
 
     def step(x):
@@ -93,17 +99,18 @@ def test_random_networks(seed):
     options["input_signature"] = [tf.TensorSpec([batch, *shape[1:]], tf.float64)]
     ours, plain = (tf.function(f, **options) for f in (ms.checkpoint_gradients(step), step))
     with forced_chunks(
-        [1, 2, 3, 7][seed % 4], [1e-3, 1 / 5][seed % 7 == 0], in_strips=True
+        [1, 2, 3, 7][seed % 4], [1e-3, 1 / 5][seed % 7 == 0], in_strips=True, across=across
     ) as found:
         results = ours(x)
     assert found and all(own.axis for own in found)
+    assert max(axis_counts(found)) == (3 if across else 1)
     resizes = any(
         "Resize" in op.type for op in plain.get_concrete_function().graph.get_operations()
     )
     assert_close(results, plain(x), 1e-4 if resizes else 1e-9)  # Those work in float32.
 
 
-def uneven_network(rng, h, weights):
+def uneven_network(rng, h, weights, takes_means=True):
     """Ops that change the length of axis 1 in any way."""
 
     def convolved(h, stride=1, padding="VALID", dilation=1):
@@ -127,7 +134,7 @@ def uneven_network(rng, h, weights):
         lambda h: h - tf.reduce_mean(h, 1, keepdims=True),
     ]
     h = convolved(h, 1, "SAME")
-    for layer in rng.sample(layers, 4):
+    for layer in rng.sample(layers[: None if takes_means else -1], 4):
         h = layer(h)
     return h
 
@@ -157,6 +164,32 @@ def test_random_networks_at_odd_and_unknown_lengths(seed):
             assert_close(ours(x), plain(x), 1e-9)
     windows = [op for own in found for op, split in own.region.splits.items() if split.window]
     assert len(windows) > 3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_tiles_of_random_networks_at_odd_and_unknown_sizes(seed):
+    is_known, is_compiled, takes_means = seed % 2, seed == 2, seed == 5
+
+    def step(x):
+        made, rng = [], random.Random(seed)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            watched = lambda weight: (tape.watch(weight), made.append(weight), weight)[-1]
+            y = uneven_network(rng, x, watched, takes_means)
+            y = uneven_network(rng, tf.transpose(y, [0, 2, 1, 3]), watched, takes_means)
+            loss = tf.reduce_sum(tf.square(tf.reduce_mean(tf.sin(y + 1), [1, 2])))
+        return loss, tf.identity(y), tape.gradient(loss, [x, *made])
+
+    shapes = [(3, 81 + seed, 75 - seed), (1, 55, 64)][: 1 if is_known or is_compiled else 2]
+    spec = tf.TensorSpec([*(shapes[0] if is_known else [None] * 3), 2], tf.float64)
+    options = {"jit_compile": is_compiled, "autograph": False, "input_signature": [spec]}
+    ours, plain = (tf.function(f, **options) for f in (ms.checkpoint_gradients(step), step))
+    with forced_chunks(7, 1e-3, in_strips=True, across=2 + seed % 3 * 3) as found:
+        for shape in shapes:
+            x = tf.constant(np.random.default_rng(seed).normal(size=[*shape, 2]))
+            assert_close(ours(x), plain(x), 1e-9)
+    # A mean along one side needs all of it, and an unknown length may be told too late.
+    assert max(axis_counts(found)) in ([3 - takes_means] if is_known else [2, 3])
 
 
 def unet(shape, width=4, normalise=None):
@@ -200,6 +233,32 @@ def test_fit_with_validation_and_a_short_last_batch(shape, normalise, loss, jit_
     with forced_chunks(5, 0.01, in_strips=True) as found:
         ours = trained(ms.convert)
     assert found
+    assert_close(ours, trained(lambda model: model), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "normalise", "loss"),
+    [
+        ((24, 20, 1), None, "sparse_categorical_crossentropy"),
+        ((12, 10, 8, 1), L.BatchNormalization, "dice"),
+    ],
+)
+def test_fit_in_tiles(shape, normalise, loss):
+    x = np.random.default_rng(0).normal(size=(3, *shape)).astype("float32")
+
+    def trained(convert):
+        keras.utils.set_random_seed(0)
+        model = unet(shape, normalise=normalise)
+        if loss.startswith("sparse"):  # Both the layer and the loss merge the sides.
+            model = keras.Sequential([model, L.Dense(3, "softmax")])
+        convert(model).compile("sgd", loss, metrics=["accuracy"])
+        data = x, (x > 0).astype("float32")
+        history = model.fit(*data, 2, validation_data=data, shuffle=False, verbose=0).history
+        return history, model.get_weights(), model.predict(x, verbose=0)
+
+    with forced_chunks(5, 0.01, in_strips=True, across=1 + len(shape) % 2) as found:
+        ours = trained(ms.convert)
+    assert max(axis_counts(found)) == len(shape)
     assert_close(ours, trained(lambda model: model), 1e-4)
 
 
@@ -263,3 +322,23 @@ def test_a_length_that_is_negative_or_zero_for_a_short_input(layer, in_strips):
             expected = plain(x)
             assert_close(ours(x), expected, 1e-4)
     assert found
+
+
+def _peaks_of_sides(sides):
+    found = []
+    for side in sides:
+        model, x = (
+            ms.convert(unet((side, side, 1), 8), memory_budget="12MiB"),
+            tf.ones([2, side, side, 1]),
+        )
+        model.compile("sgd", "mse")
+        step = functools.partial(model.train_step, (x, x))
+        call = tf.function(step)
+        found.append((call(), peak.resident_growth(call) / 2**20)[1])
+    return found
+
+
+@pytest.mark.slow
+def test_tiles_hold_one_budget_however_large_the_images():
+    peaks = processes.call(_peaks_of_sides, [512, 1536], env=peak.EAGER_RELEASE_ENVIRONMENT)
+    assert max(peaks) <= 12

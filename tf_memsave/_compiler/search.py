@@ -11,9 +11,11 @@ from tf_memsave._compiler.outcome import guessed_size
 from tf_memsave._compiler.suppositions import Suppositions
 from tf_memsave._schedule import costs
 from tf_memsave._tf import internals
+from tf_memsave._tiling.crosses import Crossing
 from tf_memsave._tiling.regions import Along, ChunkedRegion, RegionFinder
 from tf_memsave._tiling.sweeps import Keeping
 from tf_memsave._tiling.tiler import Tiler
+from tf_memsave._tiling.tiling import Tiling
 
 
 def search(analysis: Analysis, options: StepOptions) -> Candidate:
@@ -62,6 +64,7 @@ class _TileSearch:
     def __init__(self, goal: Goal, plain: Candidate) -> None:
         self._goal, self._plain, self._best = goal, plain, plain
         self._tiler = Tiler(goal.analysis, goal.captured, goal.options.budget is not None)
+        self._best_in_strips: Candidate | None = None
 
     def run(self) -> Candidate:
         reasons, tried = [], set()
@@ -74,7 +77,8 @@ class _TileSearch:
             if key not in tried:
                 tried.add(key)
                 ways = self._tiler.ways_to_keep(finder, regions)
-                reasons += [self._try(finder, regions, keeping) for keeping in ways]
+                reasons += [self._try(self._tiling(finder, regions, keeping)) for keeping in ways]
+        self._try_tiles()
         if self._best.tiling or not reasons:
             return self._best
         outcomes = [
@@ -100,12 +104,34 @@ class _TileSearch:
                 tried.add(key)
                 yield finder
 
-    def _try(
-        self, finder: RegionFinder, regions: Collection[ChunkedRegion], keeping: Keeping
-    ) -> str | None:
-        """Returns why they are passed over, if they are."""
+    def _try_tiles(self) -> None:
+        """Cuts the best strips along other axes too, into ever smaller tiles."""
+        goal, strips = self._goal, self._best_in_strips
+        if strips is None or (first := strips.tiling) is None:
+            return
+        if not (strips is self._best or goal.is_missed(self._best) or self._tiler.has_large_rows):
+            return
+        tried = {_tile_sizes(first)}
+        for width in costs.TILE_WIDTHS if goal.options.budget else costs.DEFAULT_TILE_WIDTHS:
+            if goal.may_gain(self._best):
+                tiling = self._tiling(first.finder, first.tiles, first.keeping, Crossing(width))
+                if _tile_sizes(tiling) not in tried:
+                    tried.add(_tile_sizes(tiling))
+                    self._try(tiling, Crossing(width))
+
+    def _tiling(
+        self,
+        finder: RegionFinder,
+        regions: Collection[ChunkedRegion],
+        keeping: Keeping,
+        crossing: Crossing | None = None,
+    ) -> Tiling:
+        offers_whole = self._goal.may_leave_regions_whole
+        return self._tiler.tiling(finder, regions, keeping, crossing, offers_whole)
+
+    def _try(self, tiling: Tiling, crossing: Crossing | None = None) -> str | None:
+        """Returns why it is passed over, if it is."""
         goal, tiler = self._goal, self._tiler
-        tiling = tiler.tiling(finder, regions, keeping, goal.may_leave_regions_whole)
         if objection := tiler.objection(tiling, self._best.peak):
             return objection
         found = goal.plan(tiling, self._plain)
@@ -113,9 +139,17 @@ class _TileSearch:
         tiles = tiling.tiles.items()
         chunked = [r for r, (*_, own) in tiles if chosen.get(own, own.default).setting is not None]
         if len(chunked) < len(tiles):  # The others are faster whole, and there is room for that.
-            tiling = tiler.tiling(finder, chunked, keeping)
+            tiling = tiler.tiling(tiling.finder, chunked, tiling.keeping, crossing)
             found = goal.plan(tiling, self._plain) if tiling.sweeps else self._plain
+        has_strips = any(region.has_strips for region in chunked)
+        if has_strips and (not self._best_in_strips or goal.prefers(found, self._best_in_strips)):
+            self._best_in_strips = found
         if not goal.prefers(found, self._best):
             return "they would save too little for the time that they take"
         self._best = found
         return None
+
+
+def _tile_sizes(tiling: Tiling) -> tuple[tuple[tuple[int, int], ...], ...]:
+    crosses = (sweep.crosses.items() for sweep in tiling.sweeps)
+    return tuple(tuple((region.axis, size) for region, size in own) for own in crosses)

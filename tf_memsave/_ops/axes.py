@@ -99,20 +99,37 @@ class Split:
 
 
 @dataclasses.dataclass(frozen=True)
-class Chunk:
-    """The rows from `start` to `start + size`, of `length`, in an op's result or else its input.
-
-    Attributes:
-      dims: The shape that the op's first output has on this chunk.
-      evaluate: Computes an extent.
-    """
+class Rows:
+    """The rows from `start` to `start + size`, of `length`, in an op's result or else its input."""
 
     start: Index
     size: Index
     length: Index
     split: Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk(Rows):
+    """What an op runs on.
+
+    Attributes:
+      dims: The shape that the op's first output has on this chunk.
+      evaluate: Computes an extent.
+      across: If it is a tile, its rows along the other axes.
+    """
+
     dims: list[Index]
     evaluate: Callable[[Extent], Index]
+    across: Sequence[Rows] = ()
+
+    @property
+    def sides(self) -> list[Rows]:
+        return [self, *self.across]
+
+    @property
+    def summed(self) -> list[Rows]:
+        """The sides along which the result is only a term of a sum."""
+        return [side for side in self.sides if not side.split.outputs]
 
 
 class Pieces(NamedTuple):
@@ -142,6 +159,7 @@ class Axes:
       fixed: Labels along which the op mixes positions, although their extent passes through.
       sums: Whether splitting a label that the output lacks gives terms that add up to it.
       positional: Labels along which `emit` needs to know the positions.
+      has_one_axis: Whether `emit` takes no tiles, even along labels that are not positional.
       windows: Labels along which it slides, so that their extents differ.
       mirrored: For a label, the inputs and the outputs that have its positions in reverse.
       dims: The extents of the one output, where the labels do not tell them.
@@ -162,6 +180,7 @@ class Axes:
     fixed: Collection[Hashable] = ()
     sums: bool = False
     positional: Collection[Hashable] = ()
+    has_one_axis: bool = False
     windows: Mapping[Hashable, Window] = dataclasses.field(default_factory=dict)
     mirrored: Mapping[Hashable, tuple[Collection[int], Collection[int]]] = dataclasses.field(
         default_factory=dict

@@ -33,13 +33,17 @@ class _Generator(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """The rows `start` to `start + size` of each of `count` matrices of `length` by `width`."""
+    """The rows `start` to `start + size` of each of `count` matrices of `length` by `width`.
+
+    In a tile they are not the first so many matrices, and `blocks` tells which.
+    """
 
     count: Index
     length: Index
     width: Index
     start: Index
     size: Index
+    blocks: tf.Tensor | None = None
 
 
 _Method: TypeAlias = Callable[[_Generator, tf.Tensor, tf.Tensor, _Runs], tf.Tensor]
@@ -55,18 +59,33 @@ def _noise(op: tf.Operation, known: Known) -> Axes:
     has_formula = op.type == _UNIFORM and generator.dtype in philox.MANTISSA_BITS
 
     def emit(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
-        [cut] = chunk.split.outputs.values()
-        count = math.prod(chunk.dims[: cut.axis]) * chunk.evaluate(cut.outer)
-        width = math.prod(chunk.dims[cut.axis + 1 :])
-        runs = _Runs(count, chunk.length, width, chunk.start, chunk.size)
-        is_one_launch = static(count) == 1 and not internals.in_xla_context()
-        saves_launches = _target.device().is_gpu and has_formula and not is_one_launch
+        runs = _runs_of(chunk)
+        if internals.in_xla_context():
+            saves_launches = True
+        else:  # A kernel would be compiled for each number of blocks.
+            saves_launches = static(runs.count) != 1 and runs.blocks is None
+        saves_launches &= _target.device().is_gpu and has_formula
         by_formula = saves_launches and placement.has_xla() and _is_exact(_at_once, *setting)
         method = _at_once if by_formula else _run_by_run
         return [tf.reshape(method(generator, inputs[1], inputs[2], runs), chunk.dims)]
 
     is_possible = functools.partial(_is_exact, _run_by_run, *setting)
     return Axes({}, {0: range(len(dims))}, dims=dims, emit=emit, is_possible=is_possible)
+
+
+def _runs_of(chunk: Chunk) -> _Runs:
+    sides = {side.split.outputs[0].axis: side for side in chunk.sides}
+    last = sides[axis := max(sides)]
+    count = math.prod(chunk.dims[:axis]) * chunk.evaluate(last.split.outputs[0].outer)
+    runs = _Runs(count, last.length, math.prod(chunk.dims[axis + 1 :]), last.start, last.size)
+    if not chunk.across:
+        return runs
+    blocks = tf.zeros([1], tf.int64)
+    for at, size in enumerate(chunk.dims[:axis]):
+        start, length = (sides[at].start, sides[at].length) if at in sides else (0, size)
+        rows = _long(start) + tf.range(_long(size))
+        blocks = tf.reshape(blocks[:, tf.newaxis] * _long(length) + rows, [-1])
+    return runs._replace(blocks=blocks)
 
 
 def _long(value: Index) -> tf.Tensor:
@@ -77,7 +96,7 @@ def _at_once(generator: _Generator, key: tf.Tensor, counter: tf.Tensor, runs: _R
     with placement.on(placement.host()):
         layout = [_long(rows) * _long(runs.width) for rows in (runs.start, runs.size, runs.length)]
     count = runs.count * runs.size * runs.width
-    return philox.uniform_runs(key, counter, generator.dtype, layout, count)
+    return philox.uniform_runs(key, counter, generator.dtype, layout, count, runs.blocks)
 
 
 def _run_by_run(
@@ -87,7 +106,7 @@ def _run_by_run(
     # A GPU has no kernel to pad uint64, so the host would wait for it at each run.
     with placement.on(placement.host()):
         # Of no runs, as on a replica with no rows, `map_fn` could not tell the shape.
-        indices = tf.range(_long(maximum(runs.count, 1)))
+        indices = tf.range(_long(maximum(runs.count, 1))) if runs.blocks is None else runs.blocks
         indices.set_shape([static(maximum(runs.count, 1))])
         first_rows = indices * _long(runs.length) + _long(runs.start)
         firsts = first_rows[:, tf.newaxis] * _long(runs.width)

@@ -52,7 +52,7 @@ def _bias_gradient(op: tf.Operation, known: Known) -> Axes:
 
 def _bias_term(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
     """In half precision the op's own running sum loses its small terms."""
-    dtype = inputs[0].dtype if chunk.split.outputs else sum_dtype(inputs[0].dtype)
+    dtype = sum_dtype(inputs[0].dtype) if chunk.summed else inputs[0].dtype
     values, data_format = tf.cast(inputs[0], dtype), op.get_attr("data_format")
     return [tf.raw_ops.BiasAddGrad(out_backprop=values, data_format=data_format, name=op.name)]
 

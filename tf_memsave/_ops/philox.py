@@ -30,10 +30,14 @@ def uniform_runs(
     dtype: tf.DType,
     layout: Tensors,
     count: Index,
+    blocks: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """`count` numbers in runs. `layout` is the first index, a run's length, and their distance."""
+    """`count` numbers in runs. `layout` is the first index, a run's length, and their distance.
+
+    Under XLA, `blocks` may tell at which multiples of that distance the runs lie.
+    """
     if internals.in_xla_context():
-        return _as_xla_scales(_words(key, counter, layout, count), dtype)
+        return _as_xla_scales(_words(key, counter, layout, count, blocks), dtype)
     padded = count if known(count) is not None else _rounded_up(count)
     with placement.on(placement.host()):
         packed = tf.stack(layout)
@@ -55,11 +59,19 @@ def _rounded_up(count: tf.Tensor) -> tf.Tensor:
     return -(-count // step) * step
 
 
-def _words(key: tf.Tensor, counter: tf.Tensor, layout: Tensors, count: Index) -> tf.Tensor:
+def _words(
+    key: tf.Tensor,
+    counter: tf.Tensor,
+    layout: Tensors,
+    count: Index,
+    blocks: tf.Tensor | None = None,
+) -> tf.Tensor:
     """The counter's first 64 bits are zeros, so adding to them never carries."""
     first, run, distance = layout
     places = tf.range(tf.cast(count, tf.int64))
-    indices = first + tf.truncatediv(places, run) * distance + tf.truncatemod(places, run)
+    runs = tf.truncatediv(places, run)
+    runs = runs if blocks is None else tf.gather(blocks, runs)
+    indices = first + runs * distance + tf.truncatemod(places, run)
     counts = counter[0] + tf.cast(tf.truncatediv(indices, PER_COUNT), tf.uint64)
     (a, b), (c, d) = _halves(counts), _halves(counter[1])
     # Without the barrier, XLA would start a kernel for each of these numbers.

@@ -46,10 +46,10 @@ def _reduction(op: tf.Operation, known: Known) -> Axes:
 
 def _share_of_mean(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
     [mean] = cloning.clone(op, inputs, same_shapes=False).outputs
-    if chunk.split.outputs:
-        return [mean]
     dtype = sum_dtype(mean.dtype)
-    return [tf.cast(mean, dtype) * (tf.cast(chunk.size, dtype) / tf.cast(chunk.length, dtype))]
+    for side in chunk.summed:
+        mean = tf.cast(mean, dtype) * (tf.cast(side.size, dtype) / tf.cast(side.length, dtype))
+    return [mean]
 
 
 def _along_last_axis(op: tf.Operation, known: Known) -> Axes:
@@ -77,7 +77,8 @@ def _segment_sum(op: tf.Operation, known: Known) -> Axes:
     labels, rank = range(known.rank(op.inputs[0])), known.rank(op.inputs[1])
     dims = [*known.value(op.inputs[2]), *[None] * (len(labels) - rank)]
     outputs: dict[int, Labels] = {0: ["segment", *labels[rank:]]}
-    return Axes({0: labels, 1: labels[:rank]}, outputs, sums=True, dims=dims, emit=_some_segments)
+    inputs: dict[int, Labels] = {0: labels, 1: labels[:rank]}
+    return Axes(inputs, outputs, sums=True, has_one_axis=True, dims=dims, emit=_some_segments)
 
 
 def _some_segments(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:

@@ -145,13 +145,14 @@ def _strided_slice(op: tf.Operation, known: Known) -> Axes:
 
     def emit(op: tf.Operation, inputs: Tensors, chunk: Chunk) -> Tensors:
         """Bounds that count from the start, or from a length, are those of the whole axis."""
-        if (own := taken[whole.index(chunk.split.label)]).entry >= 0 and own.dropped:  # type: ignore[arg-type]
-            size = chunk.dims[chunk.split.outputs[0].axis]
-            stop = size - own.dropped[1] if is_gradient else size + own.dropped[0]
-            bounds = [*map(tf.unstack, inputs[1:3])]
-            for bound, value in zip(bounds, (own.dropped[0], stop)):
-                bound[own.entry] = tf.cast(value, inputs[1].dtype)
-            inputs = [inputs[0], *map(tf.stack, bounds), *inputs[3:]]
+        for split in (side.split for side in chunk.sides):
+            if (own := taken[whole.index(split.label)]).entry >= 0 and own.dropped:  # type: ignore[arg-type]
+                size = chunk.dims[split.outputs[0].axis]
+                stop = size - own.dropped[1] if is_gradient else size + own.dropped[0]
+                bounds = [*map(tf.unstack, inputs[1:3])]
+                for bound, value in zip(bounds, (own.dropped[0], stop)):
+                    bound[own.entry] = tf.cast(value, inputs[1].dtype)
+                inputs = [inputs[0], *map(tf.stack, bounds), *inputs[3:]]
         return cloning.clone(op, inputs, op.name, same_shapes=False).outputs
 
     if is_gradient:

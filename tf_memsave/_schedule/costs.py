@@ -189,6 +189,9 @@ STRIP_SHARES = (1 / 80, 1 / 5)
 STRIDES_IN_STRIPS = 2**12 * 3**3 * 5**2 * 7
 # With no budget, strips are so wide that their margins add this share to their work.
 MARGIN_SHARE = 0.6
+# Strips are also tried as tiles of one sample: as wide as the image, or so many times their margin.
+DEFAULT_TILE_WIDTHS = (None, 8)
+TILE_WIDTHS = (*DEFAULT_TILE_WIDTHS, 3, 1)
 # A score this low adds nothing to a softmax, beside any that a product gives.
 MASKED_SCORE = -9e8
 # A band of keys starts and ends at one of so many places: oneDNN keeps a kernel for each width.

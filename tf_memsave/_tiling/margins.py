@@ -9,13 +9,14 @@ import collections
 import math
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from tf_memsave._ops import traits
 from tf_memsave._ops.record import Trait
 from tf_memsave._tiling.graph import StepGraph
+from tf_memsave._tiling.regions import ChunkedRegion
 from tf_memsave._tiling.sweeps import ChunkSweep
 
 
@@ -40,6 +41,8 @@ class Margin(NamedTuple):
 
 
 OWNED = Margin()
+# A margin along each of a sweep's axes.
+Frame: TypeAlias = tuple[Margin, ...]
 
 
 def _covering(margins: Iterable[Margin]) -> Margin:
@@ -55,24 +58,39 @@ class Margins:
     """
 
     def __init__(self, graph: StepGraph, sweep: ChunkSweep) -> None:
-        self._splits = sweep.region.splits
+        self._axes = [_AlongAnAxis(graph, sweep, region) for region in sweep.regions]
+        self.owned: Frame = (OWNED,) * len(self._axes)
+        self.of_op = {op: tuple(own.of_op[op] for own in self._axes) for op in sweep.ops}
+        self.wanted: dict[int, set[Frame]] = collections.defaultdict(set)
+        for tensor in sweep.results:
+            self.wanted[id(tensor)].add(self.owned)
+        for op, index in sweep.inner:
+            self.wanted[id(graph.inputs[op][index])].add(self.of_input(op, index))
+
+    def of_input(self, op: tf.Operation, index: int) -> Frame:
+        return tuple(own.of_input(op, index) for own in self._axes)
+
+
+class _AlongAnAxis:
+    def __init__(self, graph: StepGraph, sweep: ChunkSweep, region: ChunkedRegion) -> None:
+        self._splits = region.splits
         self.of_op = dict.fromkeys(sweep.ops, OWNED)
-        self.wanted: dict[int, set[Margin]] = collections.defaultdict(set)
+        wanted: dict[int, set[Margin]] = collections.defaultdict(set)
         # The parts that must be right. They are less where a slice is going to drop some rows.
         right: dict[int, list[Margin]] = collections.defaultdict(list)
         for tensor in sweep.results:
-            self.wanted[id(tensor)].add(OWNED)
+            wanted[id(tensor)].add(OWNED)
             right[id(tensor)].append(OWNED)
-        has_windows = sweep.region.has_windows
+        has_windows = region.has_windows
         for op in reversed(sweep.ops):
             needed = OWNED
             if has_windows:
                 outputs = [*map(id, op.outputs)]
-                read = _covering([OWNED, *(m for y in outputs for m in self.wanted[y])])
+                read = _covering([OWNED, *(m for y in outputs for m in wanted[y])])
                 needed = self._widen(op, read, _covering([m for y in outputs for m in right[y]]))
             for index, tensor in enumerate(graph.inputs[op]):
                 if (op, index) in sweep.inner:
-                    self.wanted[id(tensor)].add(self.of_input(op, index))
+                    wanted[id(tensor)].add(self.of_input(op, index))
                     right[id(tensor)].append(OWNED if self._is_summed(op, index) else needed)
 
     def of_input(self, op: tf.Operation, index: int) -> Margin:
@@ -84,7 +102,7 @@ class Margins:
 
     def _widen(self, op: tf.Operation, read: Margin, right: Margin) -> Margin:
         """Settles the strip of `op`. Returns the part of its inputs that must be right."""
-        window, steps = self._splits[op].window, self._splits[op].steps
+        window, steps = self._splits[op].window, self._splits[op].steps or 1
         if window is None:
             self.of_op[op] = read.in_whole(steps)
             return right if traits.has(op, Trait.VIEW) else self.of_op[op]

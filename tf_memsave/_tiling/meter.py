@@ -16,7 +16,8 @@ from tf_memsave._schedule.steps import memory
 from tf_memsave._schedule.steps.dataflow import Kind, Node, Value
 from tf_memsave._tiling.bands import Band, bands_of
 from tf_memsave._tiling.graph import StepGraph
-from tf_memsave._tiling.margins import OWNED, Margin, Margins
+from tf_memsave._tiling.margins import OWNED, Frame, Margin, Margins
+from tf_memsave._tiling.regions import ChunkedRegion
 from tf_memsave._tiling.sizing import ChunkSizes
 from tf_memsave._tiling.sweeps import ChunkSweep
 
@@ -70,6 +71,10 @@ class _Reading:
         self.meter, self.graph, self.shapes, self.device = meter, meter.graph, shapes, meter.device
         self.region, self.swaps = meter.sweeps[0].region, meter.swaps
         self.positions = max(self.region.positions(shapes), 1)
+        self.crosses = meter.sweeps[0].crosses
+        self.tiles = math.prod(
+            math.ceil(max(own.positions(shapes), 1) / size) for own, size in self.crosses.items()
+        )
         ops = dict.fromkeys(op for sweep in meter.sweeps for op in sweep.ops)
         self.nodes = {op: self._resized(self.graph.nodes[op]) for op in ops}
         carriers = {self.graph.carriers[op] for op in ops if op in self.graph.carriers}
@@ -114,25 +119,26 @@ class _Reading:
         once, in_all = (sum(nodes[op].cost for op in own) for own in (nodes, runs))
         work = sum(max(nodes[op].cost - device.launch_seconds, 0) for op in runs)
         work *= costs.FUSED_TIME_SHARE if self.meter.is_compiled else 1
-        busy = self.meter.launches * device.busy_kernel_seconds
+        launches, crossing = self.tiles * self.meter.launches, sum(map(self._crossing_cost, sweeps))
+        efficient = region.efficient_share([nodes[op] for op in runs], self.graph, self.shapes)
+        busy = launches * device.busy_kernel_seconds
         return ChunkSizes(
             positions=positions,
-            largest=self.shapes.size(region.seed) / positions,
+            largest=self.shapes.size(region.seed) / positions / self.tiles,
             per_position=whole / positions,
             fixed=fixed,
             checkpoint=0 if self.swaps else states,
-            moved=2 * sum(map(sum, terms)),
-            launches=self.meter.launches,
+            moved=2 * self.tiles * sum(map(sum, terms)),
+            launches=launches,
             cost=once,
             busy_chunks=work / busy if busy else math.inf,
             repeated_cost=in_all - once + sum(map(self._copying_cost, sweeps)),
             recomputed=self._recomputed_bytes(),
             margin_cost=margin_cost,
-            margin=positions * margin_cost / (in_all or 1),
+            margin=positions * margin_cost / (in_all + crossing or 1),
+            crossing_cost=crossing,
             replay_cost=0.0 if self.swaps else self._replay_cost(sweeps),
-            efficient_share=region.efficient_share(
-                [nodes[op] for op in runs], self.graph, self.shapes
-            ),
+            efficient_share=min(efficient * self.tiles, 1 / costs.FEWEST_LARGE_CHUNKS),
         )
 
     def _band_copies(self, sweep: ChunkSweep, in_chunks: bool) -> int:
@@ -155,12 +161,14 @@ class _Reading:
     def _copying_cost(self, sweep: ChunkSweep) -> float:
         """The time to slice its inputs, to crop or unfold them, and to write its results."""
         margins, size = self.meter.margins[sweep], self.shapes.size
-        copied = {(id(y), OWNED): size(y) for y in sweep.results if self.region.cut_of(y)}
+        copied = {(id(y), margins.owned): size(y) for y in sweep.results if self.region.cut_of(y)}
         for op in sweep.ops:
             for index, cut in self.region.splits[op].inputs.items():
                 x, margin = self.graph.inputs[op][index], margins.of_input(op, index)
                 is_cropped = (op, index) not in sweep.inner or margins.of_op[x.op] != margin
-                copies = (is_cropped and not self._is_view(x, cut)) + (margin != margins.of_op[op])
+                copies = (is_cropped and (self.tiles > 1 or not self._is_view(x, cut))) + (
+                    margin != margins.of_op[op]
+                )
                 copied[id(x), margin] = max(copies * size(x), copied.get((id(x), margin), 0))
         carriers = self.graph.carriers
         unfolding = (op for op in sweep.ops if op in carriers and op in carriers[op].reads)
@@ -226,10 +234,14 @@ class _Reading:
             copies.append(min(self.nodes[op].scratch, sum(map(self.shapes.size, whole))))
         return sum(sorted(copies)[-2:])
 
-    def _peak(self, sweep: ChunkSweep, share: Callable[[tf.Operation, Margin], float]) -> int:
-        """What the ops of `sweep` take, if `share` of the axis goes with each margin of each op."""
+    def _peak(self, sweep: ChunkSweep, along: Callable[[tf.Operation, Margin], float]) -> int:
+        """What the ops of `sweep` take, if `along` gives each margin its share of the axis."""
         graph, region, margins = self.graph, sweep.region, self.meter.margins[sweep]
-        positions = self.positions * share(sweep.ops[0], OWNED)
+        positions = self.positions * along(sweep.ops[0], OWNED)
+
+        def share(op: tf.Operation, frame: Frame) -> float:
+            return along(op, frame[0]) * self._across(op, frame)
+
         values: dict[object, Value] = {}
         nodes: list[Node] = []
         turn = Value()
@@ -279,13 +291,32 @@ class _Reading:
         return in_turn if self.meter.is_compiled else max(in_turn, memory.peak_side_by_side(nodes))
 
     def _margin_cost(self, sweep: ChunkSweep) -> float:
-        margins = self.meter.margins[sweep].of_op
-        return sum(self.nodes[op].cost * self._beyond(op, own) for op, own in margins.items())
+        return self.tiles * sum(
+            self.nodes[op].cost * self._beyond(op, frame[0]) * self._across(op, frame)
+            for op, frame in self.meter.margins[sweep].of_op.items()
+        )
 
-    def _beyond(self, op: tf.Operation, margin: Margin) -> float:
-        """The share of the axis that a strip of `op` has besides its own positions."""
-        length, excess = self.shapes.length, 0.0
-        for tensor, cut in self.graph.cuts(op, self.region.splits[op]) if margin.has_excess else ():
+    def _crossing_cost(self, sweep: ChunkSweep) -> float:
+        """The time that tiles spend on their margins along the further axes."""
+        frames = self.meter.margins[sweep].of_op.items() if self.crosses else ()
+        return sum(
+            self.nodes[op].cost * (self.tiles * self._across(op, own) - 1) for op, own in frames
+        )
+
+    def _across(self, op: tf.Operation, frame: Frame) -> float:
+        """The share of a strip that a tile has."""
+        return math.prod(
+            min(size / max(own.positions(self.shapes), 1) + self._beyond(op, margin, own), 1)
+            for (own, size), margin in zip(self.crosses.items(), frame[1:])
+        )
+
+    def _beyond(
+        self, op: tf.Operation, margin: Margin, other: ChunkedRegion | None = None
+    ) -> float:
+        """The share of the axis, or of an `other`, that a strip has besides its own positions."""
+        region, length, excess = other or self.region, self.shapes.length, 0.0
+        positions = max(other.positions(self.shapes), 1) if other else self.positions
+        for tensor, cut in self.graph.cuts(op, region.splits[op]) if margin.has_excess else ():
             rows = self.shapes.of(tensor)[cut.axis] / max(length(cut.outer * cut.inner), 1)
-            excess = max(excess, rows - self.positions)
-        return min((float(margin.before + margin.after) + excess) / self.positions, 1.0)
+            excess = max(excess, rows - positions)
+        return min((float(margin.before + margin.after) + excess) / positions, 1.0)

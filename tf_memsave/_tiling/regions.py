@@ -145,6 +145,11 @@ class RegionFinder:
         sides = (self._grown(seed, axis, costs.STRIDES_IN_STRIPS) for axis in axes if axis)
         return [region for region in sides if region.has_strips]
 
+    def across(self, region: ChunkedRegion, axis: int) -> ChunkedRegion | None:
+        """As many of the ops of `region` as can follow another `axis` of its seed."""
+        other = self._grown(region.seed, axis, costs.STRIDES_IN_STRIPS if axis else 1, region)
+        return other if other.splits else None
+
     def ends(self, region: ChunkedRegion) -> Iterator[tuple[tf.Operation, str]]:
         """The ops of the forward pass that keep one of its large tensors whole, each with why."""
         graph = self.graph
@@ -177,7 +182,9 @@ class RegionFinder:
     def _elements(self, tensor: tf.Tensor) -> int:
         return math.prod(self._shapes.of(tensor))
 
-    def _grown(self, seed: tf.Tensor, axis: int, rows: int) -> ChunkedRegion:
+    def _grown(
+        self, seed: tf.Tensor, axis: int, rows: int, within: ChunkedRegion | None = None
+    ) -> ChunkedRegion:
         """Where two large tensors would split an op in different ways, the larger decides.
 
         A position starts with `rows`, and ends with as few as the region's strides allow.
@@ -188,9 +195,9 @@ class RegionFinder:
         self._spare = rows
         while pending:
             *_, tensor, cut = heapq.heappop(pending)
-            for op in self._neighbours(region, tensor, cut, with_producer=True):
+            for op in self._neighbours(region, tensor, cut, True, within):
                 for other, own in graph.cuts(op, region.splits[op]):
-                    if (id(other), own) not in seen and self.is_large(other):
+                    if (id(other), own) not in seen and (within or self.is_large(other)):
                         seen.add((id(other), own))
                         heapq.heappush(pending, (-self._elements(other), next(ties), other, own))
         if self._spare > 1:
@@ -209,13 +216,19 @@ class RegionFinder:
         region.length = extents.shortest(*(rows // inner for rows, inner in pairs))
 
     def _neighbours(
-        self, region: ChunkedRegion, tensor: tf.Tensor, cut: Cut, with_producer: bool
+        self,
+        region: ChunkedRegion,
+        tensor: tf.Tensor,
+        cut: Cut,
+        with_producer: bool,
+        within: ChunkedRegion | None = None,
     ) -> Iterator[tf.Operation]:
         """Adds the ops at `tensor` that can take it in chunks, and yields them."""
         graph = self.graph
         ends = [(tensor.op, tensor.value_index, True)] if with_producer else []
         for op, index, is_output in [*ends, *((*own, False) for own in graph.readers[id(tensor)])]:
-            if op in region.splits or op in self._taken or not _beside(op, region.seed.op):
+            is_free = op in within.splits if within else op not in self._taken
+            if op in region.splits or not is_free or not _beside(op, region.seed.op):
                 continue
             split = graph.split(op, index, is_output, cut)
             if split is None or not self._suits(region, op, split):

@@ -27,6 +27,7 @@ class ChunkSizes(NamedTuple):
     replay_cost: float = 0.0  # The time of one more level of checkpoints, if there can be one.
     margin_cost: float = 0.0  # The time that a strip spends beyond its own positions...
     margin: float = 0.0  # ...and how many of its own take as long.
+    crossing_cost: float = 0.0  # The time that tiles spend on margins along their other axes.
     idle_chunks: float = 2  # The most that the step can afford to start, however small.
     in_flight: int = 1  # The chunks that run at the same time.
     is_exact: bool = True  # Whether a chunk should divide `positions`.
@@ -78,7 +79,8 @@ class ChunkSizes(NamedTuple):
     def margins_cost(self, size: int) -> float:
         """A strip is no longer than the axis."""
         share = min((self.positions - size) / self.margin, 1) if self.margin else 0
-        return math.ceil(self.positions / size) * self.margin_cost * max(share, 0)
+        along = math.ceil(self.positions / size) * self.margin_cost * max(share, 0)
+        return along + self.crossing_cost
 
     def _default(self) -> int:
         return self._evened(min(self.ideal, math.ceil(self.positions / 2)))

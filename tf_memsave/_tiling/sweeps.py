@@ -18,6 +18,7 @@ from tf_memsave._ops.products import untransposed
 from tf_memsave._schedule.steps.dataflow import Kind
 from tf_memsave._tiling.graph import StepGraph
 from tf_memsave._tiling.regions import ChunkedRegion, trim
+from tf_memsave._tiling.views import Cuts
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,6 +31,7 @@ class ChunkSweep:
       inner: The inputs, as (op, index), that come from another of its ops.
       first_runs: The carriers whose state it carries, and stores at each chunk.
       replayed: Those that it runs again, from the states that an earlier sweep stored.
+      crosses: The same ops along further axes, each with the positions that a tile has there.
     """
 
     region: ChunkedRegion
@@ -39,6 +41,18 @@ class ChunkSweep:
     inner: set[tuple[tf.Operation, int]] = dataclasses.field(default_factory=set)
     first_runs: list[tf.Operation] = dataclasses.field(default_factory=list)
     replayed: list[tf.Operation] = dataclasses.field(default_factory=list)
+    crosses: dict[ChunkedRegion, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def regions(self) -> list[ChunkedRegion]:
+        """One for each of its axes."""
+        return [self.region, *self.crosses]
+
+    def cuts(self, tensor: tf.Tensor) -> Cuts:
+        return tuple(region.cut_of(tensor) for region in self.regions)
+
+    def input_cuts(self, op: tf.Operation, index: int) -> Cuts:
+        return tuple(region.splits[op].inputs.get(index) for region in self.regions)
 
     def arguments(self, graph: StepGraph) -> list[tf.Tensor]:
         """What it reads from outside. For a weight's transpose in a product, the weight."""
@@ -57,7 +71,8 @@ class ChunkSweep:
     def extents(self, graph: StepGraph) -> list[Extent]:
         """All that it relies on."""
         needed = (extent for op in self.ops for extent in graph.extents_of(op))
-        return list(dict.fromkeys([*needed, self.region.length, self.region.length.assumed]))
+        lengths = (n for own in self.regions for n in (own.length, own.length.assumed))
+        return list(dict.fromkeys([*needed, *lengths]))
 
     def needed_by(self, ops: Sequence[tf.Operation], graph: StepGraph) -> list[tf.Operation]:
         """Those of its ops that it must run to get to the end of `ops`, in order."""

@@ -18,6 +18,7 @@ from tf_memsave._tiling import pieces
 from tf_memsave._tiling.carriers.carrier import Carrier
 from tf_memsave._tiling.carriers.convolution import causal_convolutions
 from tf_memsave._tiling.carriers.recurrence import recurrences
+from tf_memsave._tiling.crosses import Crossing
 from tf_memsave._tiling.graph import StepGraph
 from tf_memsave._tiling.meter import RegionMeter, kernels_of
 from tf_memsave._tiling.regions import Along, ChunkedRegion, RegionFinder
@@ -73,6 +74,7 @@ class Tiler:
         finder: RegionFinder,
         regions: Collection[ChunkedRegion],
         keeping: Keeping,
+        crossing: Crossing | None = None,
         offers_whole: bool = False,
     ) -> Tiling:
         graph, device = finder.graph, self._analysis.device
@@ -80,6 +82,10 @@ class Tiler:
         by_region: dict[ChunkedRegion, list[ChunkSweep]] = {}
         for sweep in sweeps:
             by_region.setdefault(sweep.region, []).append(sweep)
+        for own in by_region.values() if crossing else ():
+            crosses = crossing.sizes(finder, own, self._shapes)  # type: ignore[union-attr]
+            for sweep in own:
+                sweep.crosses = crosses
         setting = self._shapes, device, self._notes.host is not None, self._is_compiled
         meters = [RegionMeter(graph, own, *setting) for own in by_region.values()]
         plain = kernels_of(graph.nodes.values(), device, self._is_compiled)

@@ -44,6 +44,7 @@ def over_chunks(
     count = chunk_count(length, size)
     in_xla = internals.in_xla_context()
     is_even = known(length) is not None and known(size) is not None and length % size == 0
+    is_even |= known(size) == 1 and not in_xla
     # XLA needs every shape when it compiles, so there a short last chunk has ops of its own.
     has_own_end = in_xla and not (is_even and are_alike)
     looped = maximum(count - 1, 0) if has_own_end else count

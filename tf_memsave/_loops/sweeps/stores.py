@@ -4,7 +4,7 @@ A store only knows how to read and write. Its contents are in the carry of the l
 """
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -170,21 +170,26 @@ def set_row(buffer: tf.Tensor, row: Index, value: tf.Tensor) -> tf.Tensor:
 
 
 def set_slice(buffer: tf.Tensor, axis: int, start: Index, values: tf.Tensor) -> tf.Tensor:
-    """Puts `values` at `start` along `axis`, in place if nothing else refers to `buffer`.
+    return set_block(buffer, {axis: start}, values)
+
+
+def set_block(buffer: tf.Tensor, starts: Mapping[int, Index], values: tf.Tensor) -> tf.Tensor:
+    """Puts `values` at the `starts` of some axes, in place if nothing else refers to `buffer`.
 
     On a CPU, `tf.tensor_scatter_nd_update` would copy the whole buffer every time.
     """
     if internals.in_xla_context():
-        corner = [start if i == axis else 0 for i in range(buffer.shape.rank)]
+        corner = [starts.get(axis, 0) for axis in range(buffer.shape.rank)]
         result = internals.dynamic_update_slice(buffer, values, tf.stack(corner))
     else:
+        axes, dims = range(max(starts) + 1), tf.shape(values)
         result = tf.raw_ops.TensorStridedSliceUpdate(
             input=buffer,
-            begin=tf.stack([0] * axis + [start]),
-            end=tf.stack([0] * axis + [start + tf.shape(values)[axis]]),
-            strides=[1] * (axis + 1),
+            begin=tf.stack([starts.get(axis, 0) for axis in axes]),
+            end=tf.stack([starts[axis] + dims[axis] if axis in starts else 0 for axis in axes]),
+            strides=[1] * len(axes),
             value=values,
-            end_mask=(1 << axis) - 1,
+            end_mask=sum(1 << axis for axis in axes if axis not in starts),
         )
     result.set_shape(buffer.shape)
     return result

@@ -1,8 +1,4 @@
-"""Emits the ops of a sweep for one chunk, each on the strip that `margins` gives it.
-
-At a border of the axis a strip is moved inwards, which keeps its size and puts the op's own padding
-where it belongs.
-"""
+"""Emits the ops of a sweep for one chunk, each on the strip that `margins` gives it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,21 +8,24 @@ import tensorflow as tf
 
 from tf_memsave._analysis.lengths import Lengths
 from tf_memsave._loops.sweeps.chunks import Positions
-from tf_memsave._loops.sweeps.stores import set_slice
-from tf_memsave._ops import extents, traits
-from tf_memsave._ops.axes import Chunk, Cut
-from tf_memsave._ops.extents import ZERO, Extent
+from tf_memsave._loops.sweeps.stores import set_block
+from tf_memsave._ops import traits
+from tf_memsave._ops.axes import Chunk, Rows
+from tf_memsave._ops.extents import ZERO
 from tf_memsave._ops.record import Trait
 from tf_memsave._rewrite import fusions
 from tf_memsave._rewrite.chunks.keys import Keys
+from tf_memsave._rewrite.chunks.places import Place, Places, times
 from tf_memsave._tf import cloning, internals
 from tf_memsave._tf.aliases import Index, Tensors
 from tf_memsave._tf.ordering import wait_for, zeros_after
-from tf_memsave._tf.shapes import is_known_to_be, known, maximum, minimum
+from tf_memsave._tf.shapes import known
 from tf_memsave._tiling.bands import Band
 from tf_memsave._tiling.graph import StepGraph
-from tf_memsave._tiling.margins import OWNED, Margin, Margins
+from tf_memsave._tiling.margins import Frame, Margins
+from tf_memsave._tiling.regions import ChunkedRegion
 from tf_memsave._tiling.sweeps import ChunkSweep
+from tf_memsave._tiling.views import Cuts, View, view_of
 
 
 class ChunkSetting(NamedTuple):
@@ -42,46 +41,47 @@ class ChunkSetting(NamedTuple):
     def dims(self, tensor: tf.Tensor) -> list[Index]:
         return [*map(self.lengths.assumed, self.graph.known.dims(tensor))]
 
-    def rows(self, tensor: tf.Tensor, cut: Cut) -> Index:
-        return self.lengths.assumed(cut.rows(self.graph.known.dims(tensor)))
+    def view(self, tensor: tf.Tensor, cuts: Cuts) -> View:
+        view = view_of(self.graph.known.assumed_dims(tensor), cuts)
+        assert view is not None
+        return view
 
-    def has_excess(self, tensor: tf.Tensor, cut: Cut) -> bool:
-        return self.sweep.region.excess(self.graph.known.dims(tensor), cut) != ZERO
+    def view_dims(self, tensor: tf.Tensor) -> list[Index]:
+        """The shape in which the chunks of a result are written."""
+        return [*map(self.lengths.assumed, self.view(tensor, self.sweep.cuts(tensor)).dims)]
 
-    def around(self, tensor: tf.Tensor, cut: Cut, rows: Index) -> list[Index]:
-        """A shape for the same values in which the `rows` are the last axis but one.
-
-        With no axis before them, TensorFlow can take some rows without copying them.
-        """
-        dims = self.graph.known.assumed_dims(tensor)
-        before, after = extents.product([*dims[: cut.axis], cut.outer]), dims[cut.axis + 1 :]
-        blocks = [] if before.static == 1 else [self.lengths.assumed(before)]
-        return [*blocks, rows, self.lengths.assumed(extents.product(after))]
-
-
-class _Rows(NamedTuple):
-    start: Index
-    size: Index
+    def has_excess(self, region: ChunkedRegion) -> bool:
+        cuts = (own for op in self.sweep.ops for own in self.graph.cuts(op, region.splits[op]))
+        return any(region.excess(self.graph.known.dims(x), cut) != ZERO for x, cut in cuts)
 
 
 class ChunkBody:
-    """The values of a sweep's tensors at some `positions`."""
+    """The values of a sweep's tensors at some `positions` of each of its axes."""
 
-    def __init__(self, setting: ChunkSetting, positions: Positions) -> None:
-        self._setting, self._positions = setting, positions
+    def __init__(self, setting: ChunkSetting, *positions: Positions) -> None:
+        self._setting = setting
         self._graph, self._sweep, self._margins, self._lengths, self._given, bands = setting
         self._bands = {op: band for band in bands for op in band.splits}
         self._keys: dict[tf.Operation, Keys] = {}
         self._done: set[tf.Operation] = set()
-        self._region = self._sweep.region
-        self._length = self._lengths.assumed(self._region.length)
-        self._strips: dict[tuple[int, Cut | None, Margin], tf.Tensor] = {}
-        self._known_rows: dict[tuple[Extent, Extent, bool, Margin], _Rows] = {}
+        axes = zip(self._sweep.regions, positions, strict=True)
+        self._axes = [Places(region.length, own, self._lengths) for region, own in axes]
+        self._strips: dict[tuple[int, Cuts, Frame], tf.Tensor] = {}
         self._latest: Tensors = []
 
-    def value(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The rows that this chunk owns, or its term of a sum."""
-        return self._strips[id(tensor), self._region.cut_of(tensor), OWNED]
+    def gathered(self, whole: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+        """`whole` with this chunk's rows of `tensor`, or its term of a sum."""
+        cuts, owned = self._sweep.cuts(tensor), self._margins.owned
+        value = tf.cast(self._strips[id(tensor), cuts, owned], whole.dtype)
+        if not any(cuts):
+            return whole + value
+        view = self._setting.view(tensor, cuts)
+        places = self._places(view, owned)
+        dims, starts = self._view_dims(view, places), {at: own.start for at, own in places.items()}
+        value = with_dims(value, dims)
+        if not all(cuts):
+            value += tf.slice(whole, [starts.get(at, 0) for at in range(len(dims))], dims)
+        return set_block(whole, starts, value)
 
     def inputs(self, op: tf.Operation) -> Tensors:
         return [self._input(op, index) for index in range(len(self._graph.inputs[op]))]
@@ -90,8 +90,7 @@ class ChunkBody:
         if op in self._done:
             return
         self._done.add(op)
-        cut, margin = self._region.cut_of(op.outputs[0]), self._margins.of_op[op]
-        dims = self._dims(op.outputs[0], cut, margin)
+        dims = self._dims(op.outputs[0], self._sweep.cuts(op.outputs[0]), self._margins.of_op[op])
         if op in self._bands:
             self._run_on_band(op, self._bands[op], dims)
         else:
@@ -121,10 +120,10 @@ class ChunkBody:
             self.set(op, {0: keys.padded(result, axis)})
 
     def _emitted(self, op: tf.Operation, inputs: Tensors, dims: list[Index]) -> Tensors:
-        axes, split, margin = self._graph.axes[op], self._region.splits[op], self._margins.of_op[op]
-        takes_turns = self._region.takes_turns(op)
+        axes, region = self._graph.axes[op], self._sweep.region
+        takes_turns = region.takes_turns(op)
         if takes_turns and self._latest and not internals.in_xla_context():
-            first = min(split.inputs)
+            first = min(region.splits[op].inputs)
             inputs[first] = wait_for(self._latest, inputs[first])
         if fusions.may_be_regrouped(self._graph.nodes[op]):
             inputs = [*map(fusions.ungrouped, inputs)]
@@ -134,52 +133,45 @@ class ChunkBody:
         if axes.emit is None:
             results = cloning.clone(op, inputs, op.name, same_shapes=False).outputs
         else:
-            tensor, cut = self._graph.cuts(op, split)[-1]
-            place = *self._rows(tensor, cut, margin), self._setting.rows(tensor, cut)
-            results = axes.emit(op, inputs, Chunk(*place, split, dims, self._lengths.assumed))
+            own, *across = (self._rows(op, number) for number in range(len(self._axes)))
+            chunk = Chunk(
+                own.start, own.size, own.length, own.split, dims, self._lengths.assumed, across
+            )
+            results = axes.emit(op, inputs, chunk)
         self._latest = list(results[:1]) if takes_turns else self._latest
         return results
 
     def set(self, op: tf.Operation, results: Mapping[int, tf.Tensor]) -> None:
-        margin = self._margins.of_op[op]
+        frame = self._margins.of_op[op]
         for index, result in results.items():
             tensor = op.outputs[index]
-            cut = self._region.cut_of(tensor)
-            dims = self._dims(tensor, cut, margin)
+            cuts = self._sweep.cuts(tensor)
+            dims = self._dims(tensor, cuts, frame)
             if tensor.shape.rank is None and not result.shape.rank:
                 result = tf.reshape(result, dims)
             result.set_shape([*map(known, dims)])  # That fails at once if a rule got it wrong.
             # All at once, so that only what the backward pass reads waits for it.
-            for wanted in sorted(self._margins.wanted[id(tensor)] or [margin]):
-                self._strips[id(tensor), cut, wanted] = (
-                    self._cropped(result, tensor, cut, self._rows(tensor, cut, margin), wanted)
-                    if cut
-                    else result
-                )
-
-    def written(self, whole: tf.Tensor, tensor: tf.Tensor, cut: Cut) -> tf.Tensor:
-        """`whole`, which has the shape from `around`, with the chunk of `tensor` in its place."""
-        start, size = self._rows(tensor, cut, OWNED)
-        dims = self._setting.around(tensor, cut, size)
-        return set_slice(whole, len(dims) - 2, start, with_dims(self.value(tensor), dims))
+            for wanted in sorted(self._margins.wanted[id(tensor)] or [frame]):
+                cropped = self._cropped(result, tensor, cuts, frame, wanted)
+                self._strips[id(tensor), cuts, wanted] = cropped
 
     def _input(self, op: tf.Operation, index: int) -> tf.Tensor:
-        tensor = self._graph.inputs[op][index]
-        if (cut := self._region.splits[op].inputs.get(index)) is None:
+        tensor, cuts = self._graph.inputs[op][index], self._sweep.input_cuts(op, index)
+        if not any(cuts):
             return self._whole_input(tensor)
-        margin, strip = self._margins.of_input(op, index), self._margins.of_op[op]
-        if (key := (id(tensor), cut, margin)) not in self._strips:
-            whole = _Rows(0, self._setting.rows(tensor, cut))
-            self._strips[key] = self._cropped(self._given[id(tensor)], tensor, cut, whole, margin)
-        own, wide = (self._rows(tensor, cut, m) for m in (margin, strip))
-        if own is wide:
+        frame, strip = self._margins.of_input(op, index), self._margins.of_op[op]
+        if (key := (id(tensor), cuts, frame)) not in self._strips:
+            self._strips[key] = self._cropped(self._given[id(tensor)], tensor, cuts, None, frame)
+        view = self._setting.view(tensor, cuts)
+        own, wide = (self._places(view, each) for each in (frame, strip))
+        if not (starts := _offsets(own, wide)):
             return self._strips[key]
         # Only the rows that the chunk owns may add to a sum.
-        dims = self._dims(tensor, cut, strip)
-        zeros = zeros_after([self._latest, self._strips[key]], dims, tensor.dtype)
-        return with_dims(
-            set_slice(zeros, cut.axis, own.start - wide.start, self._strips[key]), dims
+        zeros = zeros_after(
+            [self._latest, self._strips[key]], self._view_dims(view, wide), tensor.dtype
         )
+        owned = with_dims(self._strips[key], self._view_dims(view, own))
+        return with_dims(set_block(zeros, starts, owned), self._dims(tensor, cuts, strip))
 
     def _whole_input(self, tensor: tf.Tensor) -> tf.Tensor:
         # Axes and shapes must be constants here, for XLA and for shape inference.
@@ -193,56 +185,57 @@ class ChunkBody:
             return _copied(tensor)
         return self._given.get(id(tensor))  # The blanks of a stand-in have nothing.
 
-    def _rows(self, tensor: tf.Tensor, cut: Cut, margin: Margin) -> _Rows:
-        """Where a strip lies in `tensor`. Equal strips get the very same answer."""
-        excess = self._region.excess(self._graph.known.dims(tensor), cut)
-        margin = margin._replace(has_excess=margin.has_excess and excess != ZERO)
-        if (key := (excess, cut.inner, cut.is_mirrored, margin)) not in self._known_rows:
-            inner, positions = self._lengths.assumed(cut.inner), self._positions
-            start, size, total = (_times(n, inner) for n in (*positions[1:3], self._length))
-            if cut.is_mirrored:
-                start = total - start - size
-            if margin.before or margin.after:
-                before, after = (inner // n.denominator * n.numerator for n in margin[:2])
-                size = minimum(size + (before + after), total)
-                start = minimum(maximum(start - before, 0), total - size)
-            if excess != ZERO:
-                size += _times(
-                    self._setting.rows(tensor, cut) - total, margin.has_excess or self._is_last()
-                )
-            self._known_rows[key] = _Rows(start, size)
-        return self._known_rows[key]
+    def _rows(self, op: tf.Operation, number: int) -> Rows:
+        """Those of `op` along the sweep's axis of this `number`."""
+        split = self._sweep.regions[number].splits[op]
+        if split.outputs:
+            cuts = self._sweep.cuts(tensor := op.outputs[max(split.outputs)])
+        else:
+            index = max(split.inputs)
+            tensor, cuts = self._graph.inputs[op][index], self._sweep.input_cuts(op, index)
+        side = self._setting.view(tensor, cuts).sides[number]
+        place = self._axes[number].of(side, self._margins.of_op[op][number])
+        return Rows(*place, self._lengths.assumed(side.rows), split)
 
-    def _is_last(self) -> Index:
-        positions = self._positions
-        if internals.in_xla_context():
-            return int(positions.is_apart)
-        return (positions.start + positions.size) // self._length
+    def _places(self, view: View, frame: Frame) -> dict[int, Place]:
+        """By the axis of the view."""
+        return {side.at: self._axes[n].of(side, frame[n]) for n, side in view.sides.items()}
+
+    def _view_dims(self, view: View, places: Mapping[int, Place]) -> list[Index]:
+        evaluate = self._lengths.assumed
+        return [places[at].size if at in places else evaluate(n) for at, n in enumerate(view.dims)]
 
     def _cropped(
-        self, value: tf.Tensor, tensor: tf.Tensor, cut: Cut, held: _Rows, margin: Margin
+        self, value: tf.Tensor, tensor: tf.Tensor, cuts: Cuts, held: Frame | None, frame: Frame
     ) -> tf.Tensor:
-        """The strip with `margin`, from a `value` that has the rows `held` of `tensor`."""
-        if (rows := self._rows(tensor, cut, margin)) is held:
+        """The strip with `frame`, from a `value` that has the strip `held` of `tensor`, or all."""
+        if not any(cuts):
             return value
-        dims = self._setting.around(tensor, cut, held.size)
-        offset = rows.start if is_known_to_be(held.start, 0) else rows.start - held.start
-        corner = [*[0] * (len(dims) - 2), offset, 0]
-        part = tf.slice(with_dims(value, dims), corner, [*dims[:-2], rows.size, dims[-1]])
-        return with_dims(part, self._dims(tensor, cut, margin))
+        view = self._setting.view(tensor, cuts)
+        places, before = self._places(view, frame), self._places(view, held) if held else {}
+        if not (offsets := _offsets(places, before)):
+            return value
+        corner = [offsets.get(at, 0) for at in range(len(view.dims))]
+        value = with_dims(value, self._view_dims(view, before))
+        part = tf.slice(value, corner, self._view_dims(view, places))
+        return with_dims(part, self._dims(tensor, cuts, frame))
 
-    def _dims(self, tensor: tf.Tensor, cut: Cut | None, margin: Margin) -> list[Any]:
-        dims = self._setting.dims(tensor)
-        if cut is not None:
-            rows = self._rows(tensor, cut, margin).size
-            dims[cut.axis] = _times(rows, self._lengths.assumed(cut.outer))
+    def _dims(self, tensor: tf.Tensor, cuts: Cuts, frame: Frame) -> list[Any]:
+        dims, rows = self._setting.dims(tensor), dict[int, Index]()
+        for number, side in self._setting.view(tensor, cuts).sides.items() if any(cuts) else ():
+            axis, outer, *_ = cuts[number]  # type: ignore[misc]
+            blocks = rows[axis] if axis in rows else self._lengths.assumed(outer)
+            dims[axis] = rows[axis] = times(self._axes[number].of(side, frame[number]).size, blocks)
         return dims
 
 
-def _times(number: Index, factor: Index) -> Index:
-    return (
-        number if is_known_to_be(factor, 1) else 0 if is_known_to_be(factor, 0) else number * factor
-    )
+def _offsets(places: Mapping[int, Place], within: Mapping[int, Place]) -> dict[int, Index]:
+    """Along the axes where they differ. An axis that `within` lacks is whole there."""
+    return {
+        at: own.start - within[at].start if at in within else own.start
+        for at, own in places.items()
+        if own is not within.get(at)
+    }
 
 
 def _is_constant_scalar(tensor: tf.Tensor, depth: int = 2) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -71,12 +71,7 @@ class ChunkLoop:
             self._first_fetch(stored) if self._on_host else [],
         )
         chunk = functools.partial(self._chunk, stored)
-        cuts = (
-            own
-            for op in self._sweep.ops
-            for own in self._graph.cuts(op, self._sweep.region.splits[op])
-        )
-        are_alike = not any(self._setting.has_excess(*own) for own in cuts)
+        are_alike = not self._setting.has_excess(self._sweep.region)
         carry = over_chunks(
             self._length, self._size, chunk, carry, self._goes_back, in_flight, are_alike
         )
@@ -128,10 +123,9 @@ class ChunkLoop:
         return zeros
 
     def _blank(self, tensor: tf.Tensor) -> tf.Tensor:
-        setting = self._setting
-        if (cut := self._sweep.region.cut_of(tensor)) is None:
-            return self._zeros(setting.dims(tensor), totals.sum_dtype(tensor.dtype))
-        return self._zeros(setting.around(tensor, cut, setting.rows(tensor, cut)), tensor.dtype)
+        cuts, setting = self._sweep.cuts(tensor), self._setting
+        dims = setting.view_dims(tensor) if any(cuts) else setting.dims(tensor)
+        return self._zeros(dims, tensor.dtype if all(cuts) else totals.sum_dtype(tensor.dtype))
 
     def _first_fetch(self, stored: Checkpoints) -> States:
         return self._fetch(stored, self._count - 1 if self._goes_back else 0)
@@ -172,14 +166,36 @@ class ChunkLoop:
         return [list(state) for state in own.values()]
 
     def _finished(self, tensor: tf.Tensor, whole: tf.Tensor) -> tf.Tensor:
-        if self._sweep.region.cut_of(tensor) is None:
-            if tensor.op.type == "Mean":  # Of no values it is NaN, and their sum is zero.
-                whole += tf.where(self._length > 0, tf.zeros([], whole.dtype), math.nan)
-            return tf.cast(whole, tensor.dtype)
-        return tf.reshape(whole, self._setting.dims(tensor))
+        cuts = self._sweep.cuts(tensor)
+        if cuts[0] is None and tensor.op.type == "Mean":  # Of no values it is NaN, unlike a sum.
+            whole += tf.where(self._length > 0, tf.zeros([], whole.dtype), math.nan)
+        whole = tf.cast(whole, tensor.dtype)
+        return tf.reshape(whole, self._setting.dims(tensor)) if any(cuts) else whole
+
+    def _tiles(self, chosen: Sequence[Positions], wholes: Tensors) -> Tensors:
+        """Runs the tiles that have the `chosen` positions along the first axes."""
+        if crosses := list(self._sweep.crosses.items())[len(chosen) - 1 :]:
+            region, size = crosses[0]
+            length, are_alike = (
+                self._lengths.assumed(region.length),
+                not self._setting.has_excess(region),
+            )
+            return over_chunks(
+                length,
+                size,
+                lambda own, carry: self._tiles([*chosen, own], carry),
+                wholes,
+                are_alike=are_alike,
+            )
+        body = ChunkBody(self._setting, *chosen)
+        for op in self._sweep.ops:
+            body.run(op)
+        return [*map(body.gathered, wholes, self._gathered)]
 
     def _chunk(self, stored: Checkpoints, positions: Positions, carry: _ChunkCarry) -> _ChunkCarry:
         sweep, index = self._sweep, positions.number
+        if sweep.crosses:  # Strips carry no states.
+            return carry._replace(wholes=self._tiles([positions], carry.wholes))
         body = ChunkBody(self._setting, positions)
         span = None if internals.in_xla_context() else self._size
         states: dict[tf.Operation, Any] = dict(zip(self._carrying, carry.states))
@@ -211,11 +227,6 @@ class ChunkLoop:
                     op, inputs, reserves[forward], states[op], span, op in self._replayed
                 )
             body.set(op, outputs)
-        wholes = [
-            whole + tf.cast(body.value(tensor), whole.dtype)
-            if (cut := sweep.region.cut_of(tensor)) is None
-            else body.written(whole, tensor, cut)
-            for tensor, whole in zip(self._gathered, carry.wholes)
-        ]
+        wholes = [*map(body.gathered, carry.wholes, self._gathered)]
         last_states = [states[op] for op in self._carrying]
         return _ChunkCarry(wholes, last_states, checkpoints, stack, fetched)

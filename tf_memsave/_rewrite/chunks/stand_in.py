@@ -81,14 +81,17 @@ class ChunkStandIn(StandIn):
             return tf.cast(planned, tf.int32)
         region = self.sweep.region
         dims = self.run.graph.known.assumed_dims(region.seed)
-        others = extents.product(n for i, n in enumerate(dims) if i != region.axis)
+        cut = [own.axis for own in self.sweep.regions]
+        others = extents.product(n for i, n in enumerate(dims) if i not in cut)
         # A kernel compiles for each length of span.
         if self._is_recurrent or others.static or not self._lengths.has(others):
             return planned
         shape = self.run.tile.meter.planned.of(region.seed)
         # One position of the assumed shape may be far more than a chunk should hold.
         positions = min(self.run.tile.sizes.ideal, 1) if planned == 1 else planned
-        values = tf.constant(int(positions * math.prod(shape) / shape[region.axis]), tf.int64)
+        values = tf.constant(
+            int(positions * math.prod(n for i, n in enumerate(shape) if i not in cut)), tf.int64
+        )
         size = values // tf.maximum(self._lengths.assumed(others, tf.int64), 1)
         return tf.cast(tf.clip_by_value(size, 1, 2**30), tf.int32)
 
@@ -98,8 +101,8 @@ class ChunkStandIn(StandIn):
         holds, length = self._lengths.assumptions(), sweep.region.length.assumed
         if may_exceed_int32(length):  # The loop counts its positions in int32.
             holds.append(self._lengths.exact(length, tf.int64) <= tf.int32.max)
-        if sweep.region.has_windows and length.unknowns:
-            holds.append(self._lengths.exact(length) > 0)
+        lengths = (own.length.assumed for own in sweep.regions if sweep.region.has_windows)
+        holds += [self._lengths.exact(own) > 0 for own in lengths if own.unknowns]
         if self._is_recurrent:  # A sweep that ran whole has left no checkpoints.
             holds = run.holds = [*run.holds, *holds]
         size = self._size(allowance.setting)
