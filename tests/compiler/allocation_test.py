@@ -55,6 +55,24 @@ def test_the_smallest_budget_of_a_stack_takes_more_levels_and_works(monkeypatch)
     assert_close(decorated(x), step(x), 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_tight", [False, True])
+def test_a_gate_and_its_value_store_one_state_between_them(monkeypatch, is_tight):
+    monkeypatch.setattr(costs, "SMALLEST_TENSOR_TO_CHUNK", 2**12)
+    h = signal = keras.Input((1201, 8))
+    for rate in 1, 9, 40:
+        value, gate = (L.Conv1D(8, 2, 1, "causal", dilation_rate=rate)(h) for _ in range(2))
+        h += L.Dense(8)(keras.ops.tanh(value) * keras.ops.sigmoid(gate))
+    step, x = gradient_step(keras.Model(signal, L.Dense(1)(h))), normal(4, 1201, 8)
+    outcome, decorated = planned(
+        monkeypatch, step, x, smallest_budget(step, x) if is_tight else "700KiB"
+    )
+    [chunks] = outcome.chunks
+    assert sum(len(sweep.first_runs) for sweep in chunks.tiling.sweeps) == 3
+    assert (outcome.allowances[chunks.request].levels > 1) == is_tight
+    assert_close(decorated(x), step(x), 1e-4)
+
+
 def test_a_larger_budget_never_costs_more_time(monkeypatch):
     layers = [*(L.Dense(64, "tanh") for _ in range(6)), L.GRU(64)]
     step, x = gradient_step(keras.Sequential([keras.Input((256, 2)), *layers])), normal(16, 256, 2)

@@ -9,7 +9,7 @@ computes again the large tensors that it needs, and reads the small ones whole.
 import collections
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -31,6 +31,7 @@ class ChunkSweep:
       inner: The inputs, as (op, index), that come from another of its ops.
       first_runs: The carriers whose state it carries, and stores at each chunk.
       replayed: Those that it runs again, from the states that an earlier sweep stored.
+      leaders: For a carrier that needs no state of its own, the one whose state it reads.
       crosses: The same ops along further axes, each with the positions that a tile has there.
     """
 
@@ -41,6 +42,7 @@ class ChunkSweep:
     inner: set[tuple[tf.Operation, int]] = dataclasses.field(default_factory=set)
     first_runs: list[tf.Operation] = dataclasses.field(default_factory=list)
     replayed: list[tf.Operation] = dataclasses.field(default_factory=list)
+    leaders: dict[tf.Operation, tf.Operation] = dataclasses.field(default_factory=dict)
     crosses: dict[ChunkedRegion, int] = dataclasses.field(default_factory=dict)
 
     @property
@@ -111,6 +113,7 @@ class SweepSorter:
         self._whole: dict[int, tf.Tensor] = {}
         self._pinned: set[tf.Operation] = set()
         self._choose_what_is_whole()
+        self._leaders = self._find_leaders()
 
     def sweeps(self) -> list[ChunkSweep]:
         """In an order in which they can run."""
@@ -148,10 +151,20 @@ class SweepSorter:
             self._fill(sweep, made_at)
         return ordered
 
+    def _find_leaders(self) -> dict[tf.Operation, tf.Operation]:
+        graph, first, leaders = self._graph, dict[Hashable, tf.Operation](), {}
+        for op in filter(graph.carries_forward, graph.nodes):
+            if op in self._region_of and (key := graph.carriers[op].state_key):
+                split = self._region_of[op].splits[op]
+                place = self._region_of[op], self._level[op], split.is_mirrored
+                if (leader := first.setdefault((key, place), op)) is not op:
+                    leaders[op] = leader
+        return leaders
+
     def _stores_states(self, op: tf.Operation) -> bool:
-        return op in self._graph.carriers and (
-            self._keeping is Keeping.NOTHING or self._graph.carries_forward(op)
-        )
+        if op not in self._graph.carriers or op in self._leaders:
+            return False
+        return self._keeping is Keeping.NOTHING or self._graph.carries_forward(op)
 
     def _direction(self, op: tf.Operation) -> int:
         return self._region_of[op].direction(op, self._graph)
@@ -259,6 +272,8 @@ class SweepSorter:
             ops.add(op)
             if (forward := self._graph.axes[op].forward) is not None:
                 pending.append(forward)
+            if op in self._leaders:
+                pending.append(sweep.leaders.setdefault(op, self._leaders[op]))
             for index, tensor in enumerate(self._graph.inputs[op]):
                 is_at_hand = made_at.get(id(tensor), sweep.level) < sweep.level
                 if (op, index) in self._followed and not is_at_hand:

@@ -156,6 +156,7 @@ class ChunkLoop:
         positions = Positions(number, number * self._size, self._size)
         body = ChunkBody(self._setting, positions)
         own = dict(zip(self._replayed, states))
+        own |= {op: own[leader] for op, leader in self._sweep.leaders.items() if leader in own}
         for op in self._sweep.needed_by(self._replayed, self._graph):
             if op in own:
                 carrier, inputs = self._carriers[op], body.inputs(op)
@@ -163,7 +164,7 @@ class ChunkLoop:
                 body.set(op, outputs)
             else:
                 body.run(op)
-        return [list(state) for state in own.values()]
+        return [list(own[op]) for op in self._replayed]
 
     def _finished(self, tensor: tf.Tensor, whole: tf.Tensor) -> tf.Tensor:
         cuts = self._sweep.cuts(tensor)
@@ -212,6 +213,7 @@ class ChunkLoop:
             restored, stack = states_at(self._levels, index, top, carry.stack, self._advance)
             fetched = []
         states.update(zip(self._replayed, restored))
+        states |= {op: states[leader] for op, leader in sweep.leaders.items()}
         reserves = {}
         for op in sweep.ops:
             if (carrier := self._carriers.get(op)) is None:

@@ -1,7 +1,7 @@
 """What the pass asks of a forward op that carries a state, and of the ops of its gradient."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -23,10 +23,12 @@ class Carrier(abc.ABC):
     Attributes:
       ops: The forward op, and then the backward ones.
       reads: For an op that stands for a chain of ops, the inputs of that chain.
+      state_key: Carriers that have the same one have the same state, as a gate and its value do.
     """
 
     ops: list[tf.Operation]
     reads: Mapping[tf.Operation, Tensors] = {}
+    state_key: Hashable = None
 
     @abc.abstractmethod
     def rule(self, op: tf.Operation, known: Inference) -> Axes: ...

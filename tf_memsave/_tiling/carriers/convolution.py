@@ -75,6 +75,7 @@ class CausalConvolution(Carrier):
             _require(shapes.of(d_padded) == shapes.of(padded) and shapes.of(d_x) == shapes.of(x))
             reads[d_x.op] = [kernel, self._gradient_behind(op.inputs[2], y)]
         self.ops, self.reads = list(reads), reads
+        self.state_key = id(x), self._reach
 
     def rule(self, op: tf.Operation, known: Inference) -> Axes:
         x: Labels = ["row", TIME, "in"]
