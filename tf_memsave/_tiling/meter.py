@@ -50,7 +50,10 @@ class RegionMeter:
 
     @functools.cached_property
     def bands(self) -> dict[ChunkSweep, list[Band]]:
-        """A band's width depends on data. XLA cannot have that, and a GPU's host would wait."""
+        """A band's width depends on data, so a GPU's host would wait for it at every chunk.
+
+        XLA would need a branch for each width, which compiles for long and loses its fusions.
+        """
         may_skip = not (self.is_compiled or self.device.is_gpu)
         return {sweep: bands_of(self.graph, sweep) if may_skip else [] for sweep in self.sweeps}
 
