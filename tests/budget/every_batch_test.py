@@ -60,9 +60,16 @@ def budget_warnings():
     said += [str(warning.message) for warning in caught if "budget" in str(warning.message)]
 
 
-@pytest.mark.parametrize(
-    "make", [causal_convolutions, recurrent_stack, bidirectional, custom_cell, attention]
-)
+@pytest.mark.filterwarnings("error:.*budget")
+def test_one_trace_of_convolutions_fits_any_batch_in_tiles():
+    plain = gradient_step(causal_convolutions())
+    ours, stock = budgeted(plain, "200KiB"), tf.function(plain, input_signature=SEQUENCES)
+    for shape in [(2, 5), (1, 1), (3, 37), (256, 21), (256, 30)]:
+        assert_close(ours(normal(*shape, 8)), stock(normal(*shape, 8)), 1e-4)
+    assert ours.experimental_get_tracing_count() == 1
+
+
+@pytest.mark.parametrize("make", [recurrent_stack, bidirectional, custom_cell, attention])
 def test_one_trace_gives_stock_gradients_and_one_warning_for_what_cannot_fit(make):
     plain = gradient_step(make())
     ours, stock = budgeted(plain, "200KiB"), tf.function(plain, input_signature=SEQUENCES)

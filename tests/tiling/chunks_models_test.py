@@ -150,7 +150,7 @@ class ModelsTest(parameterized.TestCase):
         with (
             forced_chunks(size=3, large_share=0.1) as chunks,
             mock.patch.object(Goal, "prefers", prefers),
-            mock.patch.object(costs, "MOST_REPEATED_BOTH_WAYS", math.inf),
+            mock.patch.object(costs, "MOST_REPEATED_KEEPING_NOTHING", math.inf),
         ):
             ours = train(both_ways, ms.convert, x=PADDED)
         own, graph = chunks[0], chunks[0].tiling.graph

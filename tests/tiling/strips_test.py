@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_memsave as ms
 from benchmarks import peak
 from tests import processes
-from tests.steps import assert_close
+from tests.steps import assert_close, gradient_step, normal
 from tests.tiling.chunks_support import forced_chunks
 from tf_memsave._tf import internals
 
@@ -342,3 +342,35 @@ def _peaks_of_sides(sides):
 def test_tiles_hold_one_budget_however_large_the_images():
     peaks = processes.call(_peaks_of_sides, [512, 1536], env=peak.EAGER_RELEASE_ENVIRONMENT)
     assert max(peaks) <= 12
+
+
+def _excited(x):
+    return x * L.Dense(x.shape[-1], "sigmoid")(L.GlobalAveragePooling2D(keepdims=True)(x))
+
+
+def _with_reduction(reduction, side, filters):
+    x = image = keras.Input((side, side, 2))
+    x = L.Conv2D(filters, 3, padding="same", activation="tanh")(x)
+    x = L.Concatenate()(
+        [L.Conv2D(filters // 2, 3, padding="same", dilation_rate=n)(x) for n in (1, 2)]
+    )
+    return keras.Model(image, L.Conv2D(1, 3, padding="same")(L.Activation("tanh")(reduction(x))))
+
+
+@pytest.mark.parametrize("reduction", [_excited, lambda x: L.GroupNormalization(4)(x)])
+def test_a_reduction_keeps_no_tensor_whole_under_a_tight_budget(reduction):
+    """The budget is less than one activation."""
+    step, x = gradient_step(_with_reduction(reduction, 255, 16)), normal(1, 255, 255, 2)
+    ours = tf.function(ms.checkpoint_gradients(step, memory_budget="3MiB"))
+    assert_close(ours(x), tf.function(step)(x), 1e-3)
+
+
+def _peak_with_huge_tensors():
+    step, x = gradient_step(_with_reduction(_excited, 513, 32)), normal(1, 513, 513, 2)
+    ours = tf.function(ms.checkpoint_gradients(step, memory_budget="100MiB"))
+    return ms.measure(lambda: ours(x)).peak_bytes / 2**20
+
+
+@pytest.mark.slow
+def test_a_budget_of_three_tensors_is_held_in_the_pool_of_onednn():
+    assert processes.call(_peak_with_huge_tensors, env={"TF_ENABLE_ONEDNN_OPTS": "1"}) <= 105

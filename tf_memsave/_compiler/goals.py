@@ -65,6 +65,13 @@ class Goal:
     def is_missed(self, found: Candidate) -> bool:
         return any(own.is_over_budget for own in found.outcomes)
 
+    def is_tight(self, found: Candidate) -> bool:
+        """Whether it fits only if the allocator wastes no room on its few huge tensors."""
+        return not self.analysis.device.is_gpu and any(map(_is_tight, found.outcomes))
+
+    def needs_less(self, found: Candidate) -> bool:
+        return self.is_missed(found) or self.is_tight(found)
+
     def is_slow(self, found: Candidate) -> bool:
         """Whether the budget or the chunks take so much time that another way may be faster."""
         extra = max(own.extra_cost for own in found.outcomes)
@@ -74,14 +81,17 @@ class Goal:
 
     def may_gain(self, found: Candidate) -> bool:
         if found.has_budget:
-            return self.is_missed(found) or self.is_slow(found)
+            return self.needs_less(found) or self.is_slow(found)
         return found.peak >= costs.SMALLEST_PEAK_TO_CHUNK or self.is_slow(found)
 
     def prefers(self, found: Candidate, best: Candidate) -> bool:
         if not found.has_budget:
             share = 1 if best.tiling else costs.CHUNKED_BURDEN_SHARE
             return burden(found.peak, found.seconds) < share * burden(best.peak, best.seconds)
-        ours, theirs = ((own.peak * self.is_missed(own), own.seconds) for own in (found, best))
+        ours, theirs = (
+            (own.peak * self.is_missed(own), self.is_tight(own), own.seconds)
+            for own in (found, best)
+        )
         return ours < theirs
 
 
@@ -108,6 +118,9 @@ class EveryBatch(Goal):
         reach = self.supposed.planned if is_small else self.supposed.far
         return not all(own.fits(reach) for own in found.budgets)
 
+    def is_tight(self, found: Candidate) -> bool:
+        return False
+
     def is_slow(self, found: Candidate) -> bool:
         plain = found.seconds - max(own.extra_cost for own in found.outcomes)
         return _likely_cost(found) > costs.EXTRA_TIME_TO_TRY_CHUNKS * plain
@@ -118,6 +131,15 @@ class EveryBatch(Goal):
             if max(ours, theirs) > slack * min(ours, theirs):
                 return ours < theirs
         return _likely_cost(found) < _likely_cost(best)
+
+
+def _is_tight(outcome: Outcome) -> bool:
+    if outcome.budget is None or outcome.notes.is_compiled:
+        return False
+    sizes = (value.size for value in outcome.plan.usage.buffers if value.held_for is None)
+    largest = max(sizes, default=0)
+    is_huge = largest >= max(costs.HUGE_TENSOR_BYTES, costs.HUGE_TENSOR_SHARE * outcome.budget)
+    return is_huge and outcome.plan.peak + largest > outcome.budget
 
 
 def _likely_cost(found: Candidate) -> float:

@@ -65,6 +65,7 @@ class _TileSearch:
         self._goal, self._plain, self._best = goal, plain, plain
         self._tiler = Tiler(goal.analysis, goal.captured, goal.options.budget is not None)
         self._best_in_strips: Candidate | None = None
+        self._may_skip = True
 
     def run(self) -> Candidate:
         reasons, tried = [], set()
@@ -78,7 +79,9 @@ class _TileSearch:
                 tried.add(key)
                 ways = self._tiler.ways_to_keep(finder, regions)
                 reasons += [self._try(self._tiling(finder, regions, keeping)) for keeping in ways]
+        self._try_keeping_nothing()
         self._try_tiles()
+        self._try_without_bands()
         if self._best.tiling or not reasons:
             return self._best
         outcomes = [
@@ -96,7 +99,7 @@ class _TileSearch:
         for share, along in attempts if tiler.seeds else ():
             if not goal.may_gain(self._best):
                 return
-            is_needed = goal.is_missed(self._best) or goal.is_slow(self._best)
+            is_needed = goal.needs_less(self._best) or goal.is_slow(self._best)
             if along is Along.SIDES and not (is_needed or tiler.has_large_rows):
                 continue
             finder = tiler.finder(share, along)
@@ -104,20 +107,35 @@ class _TileSearch:
                 tried.add(key)
                 yield finder
 
+    def _try_keeping_nothing(self) -> None:
+        """Strips through a few reductions can afford to start from the input for each."""
+        tiling = self._best_in_strips and self._best_in_strips.tiling
+        is_shallow = tiling and len(tiling.sweeps) <= costs.MOST_SWEEPS_KEEPING_NOTHING
+        if tiling and is_shallow and tiling.kept_bytes() and self._goal.needs_less(self._best):
+            self._try(self._tiling(tiling.finder, tiling.tiles, Keeping.NOTHING))
+
     def _try_tiles(self) -> None:
         """Cuts the best strips along other axes too, into ever smaller tiles."""
         goal, strips = self._goal, self._best_in_strips
         if strips is None or (first := strips.tiling) is None:
             return
-        if not (strips is self._best or goal.is_missed(self._best) or self._tiler.has_large_rows):
+        if not (strips is self._best or goal.needs_less(self._best) or self._tiler.has_large_rows):
             return
-        tried = {_tile_sizes(first)}
+        tried, tiling = {_tile_sizes(first)}, first
         for width in costs.TILE_WIDTHS if goal.options.budget else costs.DEFAULT_TILE_WIDTHS:
-            if goal.may_gain(self._best):
+            # The batch is cut for its speed, and the sides only to save memory.
+            if goal.may_gain(self._best) and not (width and tiling.has_negligible_chunks):
                 tiling = self._tiling(first.finder, first.tiles, first.keeping, Crossing(width))
                 if _tile_sizes(tiling) not in tried:
                     tried.add(_tile_sizes(tiling))
                     self._try(tiling, Crossing(width))
+
+    def _try_without_bands(self) -> None:
+        """To skip masked keys, a chunk copies the others."""
+        tiling = self._best.tiling
+        if tiling and tiling.has_bands and self._goal.is_missed(self._best):
+            self._may_skip = False
+            self._try(self._tiling(tiling.finder, tiling.tiles, tiling.keeping))
 
     def _tiling(
         self,
@@ -127,19 +145,21 @@ class _TileSearch:
         crossing: Crossing | None = None,
     ) -> Tiling:
         offers_whole = self._goal.may_leave_regions_whole
-        return self._tiler.tiling(finder, regions, keeping, crossing, offers_whole)
+        return self._tiler.tiling(finder, regions, keeping, crossing, offers_whole, self._may_skip)
 
     def _try(self, tiling: Tiling, crossing: Crossing | None = None) -> str | None:
         """Returns why it is passed over, if it is."""
         goal, tiler = self._goal, self._tiler
-        if objection := tiler.objection(tiling, self._best.peak):
+        if objection := tiler.objection(tiling, self._best.peak, goal.needs_less(self._best)):
             return objection
         found = goal.plan(tiling, self._plain)
         chosen = {r: a for outcome in found.outcomes for r, a in outcome.allowances.items()}
         tiles = tiling.tiles.items()
         chunked = [r for r, (*_, own) in tiles if chosen.get(own, own.default).setting is not None]
         if len(chunked) < len(tiles):  # The others are faster whole, and there is room for that.
-            tiling = tiler.tiling(tiling.finder, chunked, tiling.keeping, crossing)
+            tiling = tiler.tiling(
+                tiling.finder, chunked, tiling.keeping, crossing, may_skip=self._may_skip
+            )
             found = goal.plan(tiling, self._plain) if tiling.sweeps else self._plain
         has_strips = any(region.has_strips for region in chunked)
         if has_strips and (not self._best_in_strips or goal.prefers(found, self._best_in_strips)):

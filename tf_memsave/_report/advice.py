@@ -126,7 +126,7 @@ class _Adviser:
             return ""
         if (mixer := self._batch_mixer()) is not None:
             layer = self._holdings.owners.name(mixer)
-            return f'. The batch cannot be split, because "{layer}" averages over it'
+            return f'. Chunks of the batch save little, because "{layer}" averages over it'
         for node in self._nodes:
             is_beside = any(v.tensor is holding.tensor for v in (*node.inputs, *node.outputs))
             computes = node.recomputable and node.kind in (Kind.OTHER, Kind.PRODUCT)

@@ -192,6 +192,8 @@ MARGIN_SHARE = 0.6
 # Strips are also tried as tiles of one sample: as wide as the image, or so many times their margin.
 DEFAULT_TILE_WIDTHS = (None, 8)
 TILE_WIDTHS = (*DEFAULT_TILE_WIDTHS, 3, 1)
+# Smaller tiles are slow. None is tried below this size, or this share of what stays whole.
+NEGLIGIBLE_CHUNK_BYTES, NEGLIGIBLE_CHUNK_SHARE = 2**20, 0.1
 # A score this low adds nothing to a softmax, beside any that a product gives.
 MASKED_SCORE = -9e8
 # A band of keys starts and ends at one of so many places: oneDNN keeps a kernel for each width.
@@ -204,10 +206,12 @@ MOST_LEVELS = 4
 MOST_CHUNKED_TAPS = 16
 # A budget is offered larger chunks for as long as they save this share of the region's time.
 LEAST_TIME_SAVED = 0.01
-# The work that sweeps may repeat, as a share of the plain step's.
-MOST_CHUNKED_SHARE_REPEATED = 0.7
-# The same where they keep nothing between layers that go both ways. That grows with the depth.
-MOST_REPEATED_BOTH_WAYS = 3
+# The work that sweeps may repeat, as a share of the plain step's, and if nothing else fits.
+MOST_CHUNKED_SHARE_REPEATED, MOST_REPEATED_TO_FIT = 1, 2
+# The same where they keep nothing. That grows with the depth, so few sweeps of strips try it.
+MOST_REPEATED_KEEPING_NOTHING, MOST_SWEEPS_KEEPING_NOTHING = 3, 16
+# A CPU's allocator may strand as much as one tensor of this size and this share of the budget.
+HUGE_TENSOR_BYTES, HUGE_TENSOR_SHARE = 8 * 2**20, 1 / 4
 # With no budget, a step that is chunked may start this many times as many kernels, however small.
 MOST_LAUNCHES_MULTIPLIED = 10
 # XLA's fusions leave this share of a region's time. A trip of its loop adds this many launches.

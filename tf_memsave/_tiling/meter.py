@@ -43,6 +43,7 @@ class RegionMeter:
     device: Device
     swaps: bool
     is_compiled: bool
+    may_skip: bool
 
     @functools.cached_property
     def margins(self) -> dict[ChunkSweep, Margins]:
@@ -54,7 +55,7 @@ class RegionMeter:
 
         XLA would need a branch for each width, which compiles for long and loses its fusions.
         """
-        may_skip = not (self.is_compiled or self.device.is_gpu)
+        may_skip = self.may_skip and not (self.is_compiled or self.device.is_gpu)
         return {sweep: bands_of(self.graph, sweep) if may_skip else [] for sweep in self.sweeps}
 
     @functools.cached_property
@@ -112,12 +113,18 @@ class _Reading:
         fixed += max(self._fixed_bytes(op, region.splits[op]) for op in runs)
         states = sum(kernels[op].checkpoint for s in sweeps for op in s.first_runs)
         fixed += self.swaps * costs.COPIES_IN_FLIGHT * states
-        whole, margin_cost = float(max(self._peak(own, lambda *_: 1) for own in sweeps)), 0.0
+        wholes = [self._nodes_of(own, lambda *_: 1) for own in sweeps]
+        in_turn = max(memory.simulate(own, ()).peak for own in wholes)
+        whole, margin_cost = float(max(in_turn, *map(self._peak_side_by_side, wholes))), 0.0
+        in_turn_share = in_turn / whole if whole else 1
         fixed += max(self._band_copies(own, in_chunks=False) for own in sweeps)
         whole += max(self._band_copies(own, in_chunks=True) for own in sweeps)
         if region.has_windows:
             overhead = costs.STRIP_OVERHEAD if region.has_strips else 1
-            fixed += overhead * max(self._peak(own, self._beyond) for own in sweeps)
+            margins = [self._nodes_of(own, self._beyond) for own in sweeps]
+            fixed += overhead * max(
+                max(memory.simulate(own, ()).peak, self._peak_side_by_side(own)) for own in margins
+            )
             whole, margin_cost = overhead * whole, sum(map(self._margin_cost, sweeps))
         once, in_all = (sum(nodes[op].cost for op in own) for own in (nodes, runs))
         work = sum(max(nodes[op].cost - device.launch_seconds, 0) for op in runs)
@@ -140,6 +147,7 @@ class _Reading:
             margin_cost=margin_cost,
             margin=positions * margin_cost / (in_all + crossing or 1),
             crossing_cost=crossing,
+            in_turn_share=in_turn_share,
             replay_cost=0.0 if self.swaps else self._replay_cost(sweeps),
             efficient_share=min(efficient * self.tiles, 1 / costs.FEWEST_LARGE_CHUNKS),
         )
@@ -237,8 +245,13 @@ class _Reading:
             copies.append(min(self.nodes[op].scratch, sum(map(self.shapes.size, whole))))
         return sum(sorted(copies)[-2:])
 
-    def _peak(self, sweep: ChunkSweep, along: Callable[[tf.Operation, Margin], float]) -> int:
-        """What the ops of `sweep` take, if `along` gives each margin its share of the axis."""
+    def _peak_side_by_side(self, nodes: list[Node]) -> int:
+        return 0 if self.meter.is_compiled else memory.peak_side_by_side(nodes)
+
+    def _nodes_of(
+        self, sweep: ChunkSweep, along: Callable[[tf.Operation, Margin], float]
+    ) -> list[Node]:
+        """The ops of `sweep`, sized as `along` gives each margin its share of the axis."""
         graph, region, margins = self.graph, sweep.region, self.meter.margins[sweep]
         positions = self.positions * along(sweep.ops[0], OWNED)
 
@@ -290,8 +303,7 @@ class _Reading:
                         crop = Value(int(self.shapes.size(tensor) * share(op, margin)), tensor)
                         nodes.append(Node(None, (made,), (crop,)))
                         values[id(tensor), margin, None] = crop
-        in_turn = memory.simulate(nodes, ()).peak
-        return in_turn if self.meter.is_compiled else max(in_turn, memory.peak_side_by_side(nodes))
+        return nodes
 
     def _margin_cost(self, sweep: ChunkSweep) -> float:
         return self.tiles * sum(

@@ -29,6 +29,7 @@ class ChunkSizes(NamedTuple):
     margin: float = 0.0  # ...and how many of its own take as long.
     crossing_cost: float = 0.0  # The time that tiles spend on margins along their other axes.
     idle_chunks: float = 2  # The most that the step can afford to start, however small.
+    in_turn_share: float = 1.0  # The share of a chunk's bytes that it takes op after op.
     in_flight: int = 1  # The chunks that run at the same time.
     is_exact: bool = True  # Whether a chunk should divide `positions`.
 
@@ -45,7 +46,7 @@ class ChunkSizes(NamedTuple):
         """With two chunks in flight, if even two are small and neither waits for a state."""
         size, both = self._default(), self._replace(in_flight=2)
         are_many = self.positions >= costs.FEWEST_CHUNKS_TO_OVERLAP * size
-        are_small = both._allowance(size).bytes <= costs.LARGE_CHUNK_BYTES
+        are_small = 2 * self._allowance(size).bytes <= costs.LARGE_CHUNK_BYTES
         return both if are_many and are_small and not self.checkpoint else self
 
     def choices(self) -> tuple[Allowance, ...]:
@@ -126,6 +127,8 @@ class ChunkSizes(NamedTuple):
         cost += self.margins_cost(size)
         cost += (depth - 1) * (self.replay_cost + count * launches / 2)
         held = levels.stored(count) * self.checkpoint
-        working = self.in_flight * (size * self.per_position + self.fixed)
+        # The cores run either the branches of one chunk, or several chunks.
+        copies = max(self.in_flight * self.in_turn_share, 1)
+        working = copies * size * self.per_position + self.in_flight * self.fixed
         working += levels.working * self.checkpoint
         return Allowance(int(held), int(working), cost, size, levels=depth)

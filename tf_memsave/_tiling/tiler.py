@@ -76,6 +76,7 @@ class Tiler:
         keeping: Keeping,
         crossing: Crossing | None = None,
         offers_whole: bool = False,
+        may_skip: bool = True,
     ) -> Tiling:
         graph, device = finder.graph, self._analysis.device
         sweeps = SweepSorter(graph, list(regions), finder.is_large, keeping).sweeps()
@@ -87,7 +88,7 @@ class Tiler:
             for sweep in own:
                 sweep.crosses = crosses
         setting = self._shapes, device, self._notes.host is not None, self._is_compiled
-        meters = [RegionMeter(graph, own, *setting) for own in by_region.values()]
+        meters = [RegionMeter(graph, own, *setting, may_skip) for own in by_region.values()]
         plain = kernels_of(graph.nodes.values(), device, self._is_compiled)
         launches = sum(meter.launches for meter in meters) or 1
         affordable = (costs.MOST_LAUNCHES_MULTIPLIED - 1) * plain / launches
@@ -107,18 +108,16 @@ class Tiler:
         scope = name.rpartition("/")[0] or name
         return Tile(meter, sizes, Request(f'the chunks of "{scope}"', choices))
 
-    def objection(self, tiling: Tiling, peak: int) -> str | None:
+    def objection(self, tiling: Tiling, peak: int, needs_less: bool) -> str | None:
         """Why it is plain without planning that `tiling` does not pay against this `peak`."""
         if not tiling.sweeps:
             return "no run of ops keeps the large tensors from being needed whole"
         if tiling.kept_bytes() > peak * max(len(self._notes.replica_devices()), 1):
             return "they would leave more for the backward pass than the step takes now"
         repeated = sum(tile.sizes.repeated_cost for tile in tiling.tiles.values())
-        most = (
-            costs.MOST_REPEATED_BOTH_WAYS
-            if tiling.keeping is Keeping.NOTHING
-            else costs.MOST_CHUNKED_SHARE_REPEATED
-        )
+        most = costs.MOST_REPEATED_TO_FIT if needs_less else costs.MOST_CHUNKED_SHARE_REPEATED
+        if tiling.keeping is Keeping.NOTHING:
+            most = costs.MOST_REPEATED_KEEPING_NOTHING
         if repeated > most * total_cost(tiling.graph.nodes.values()):
             return "they would repeat too much of the step's work"
         return None

@@ -13,6 +13,7 @@ from tf_memsave._analysis.shapes import Shapes
 from tf_memsave._ops import traits
 from tf_memsave._ops.extents import Extent, sources_of
 from tf_memsave._ops.record import Trait
+from tf_memsave._schedule import costs
 from tf_memsave._schedule.allocation import Request
 from tf_memsave._schedule.steps.dataflow import Dataflow, Kind, Node, Value, in_running_order
 from tf_memsave._tf import internals
@@ -54,6 +55,17 @@ class Tiling:
     @property
     def graph(self) -> StepGraph:
         return self.finder.graph
+
+    @property
+    def has_negligible_chunks(self) -> bool:
+        """Whether the smallest vanish beside the tensors that stay whole, or the heap's gaps."""
+        least = (min(own.bytes for own in tile.request.choices) for tile in self.tiles.values())
+        beside_whole = costs.NEGLIGIBLE_CHUNK_SHARE * self.kept_bytes()
+        return max(least) < max(beside_whole, costs.NEGLIGIBLE_CHUNK_BYTES)
+
+    @property
+    def has_bands(self) -> bool:
+        return any(bands for tile in self.tiles.values() for bands in tile.meter.bands.values())
 
     @functools.cached_property
     def inside(self) -> set[tf.Operation]:
