@@ -3,11 +3,12 @@
 python -m benchmarks.predicted_time                     every model, on each kind of device here
 python -m benchmarks.predicted_time unet --devices xla  one model, under XLA
 
-The planner's rates are those of one machine. A few large ops are timed first, and every prediction
+The planner's rates are those of one machine. A few large ops are timed too, and every prediction
 is scaled by how much longer they take here.
 """
 
 import os
+import statistics
 import sys
 import time
 
@@ -61,10 +62,11 @@ def compare(model, xla):
 
 
 def _print_rows(device, models):
-    """Returns how many are within the tolerance."""
-    scale, hits = slowness(), 0
-    for model in models:
-        predicted, measured = compare(model, DEVICES[device][1])
+    """Returns how many are within the tolerance, and the scale of the predictions."""
+    # One reading of the slowness can be off by half, so it is read beside every model.
+    readings = [(slowness(), *compare(model, DEVICES[device][1])) for model in models]
+    scale, hits = statistics.median(reading[0] for reading in readings), 0
+    for model, (_, predicted, measured) in zip(models, readings, strict=True):
         predicted *= scale
         hits += abs(predicted / measured - 1) <= TOLERANCE
         cells = device, model, f"{predicted:.3f}", f"{measured:.3f}", f"{predicted / measured:.2f}"
