@@ -46,6 +46,7 @@ def forced_chunks(size=None, large_share=1 / 5, seed=None, in_strips=False, acro
         "LARGE_SHARES": () if in_strips else (large_share,),
         "STRIP_SHARES": (large_share,) if in_strips else (),
         "BATCH_SHARES": (),
+        "FEWEST_KEYS_TO_SKIP": 0,
     }
     with contextlib.ExitStack() as stack:
         for patch in (

@@ -198,6 +198,8 @@ NEGLIGIBLE_CHUNK_BYTES, NEGLIGIBLE_CHUNK_SHARE = 2**20, 0.1
 MASKED_SCORE = -9e8
 # A band of keys starts and ends at one of so many places: oneDNN keeps a kernel for each width.
 BAND_STEPS = 8
+# With fewer keys, those kernels and the tracing take more than skipping saves.
+FEWEST_KEYS_TO_SKIP = 2048
 # The tensors of a strip have many sizes, so an allocator's pool takes up to this much more.
 STRIP_OVERHEAD = 1.4
 # Each level of a region's checkpoints runs its recurrences once more.

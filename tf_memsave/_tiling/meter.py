@@ -56,7 +56,14 @@ class RegionMeter:
         XLA would need a branch for each width, which compiles for long and loses its fusions.
         """
         may_skip = self.may_skip and not (self.is_compiled or self.device.is_gpu)
-        return {sweep: bands_of(self.graph, sweep) if may_skip else [] for sweep in self.sweeps}
+        return {sweep: self._long_bands(sweep) if may_skip else [] for sweep in self.sweeps}
+
+    def _long_bands(self, sweep: ChunkSweep) -> list[Band]:
+        return [
+            band
+            for band in bands_of(self.graph, sweep)
+            if self.planned.of(band.select.outputs[0])[-1] >= costs.FEWEST_KEYS_TO_SKIP
+        ]
 
     @functools.cached_property
     def launches(self) -> int:
