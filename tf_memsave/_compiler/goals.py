@@ -67,6 +67,9 @@ class Goal:
 
     def is_tight(self, found: Candidate) -> bool:
         """Whether it fits only if the allocator wastes no room on its few huge tensors."""
+        budget = self.options.budget
+        if budget is None or (budget.share or 0) >= 1:  # The plain step fits 100%, waste and all.
+            return False
         return not self.analysis.device.is_gpu and any(map(_is_tight, found.outcomes))
 
     def needs_less(self, found: Candidate) -> bool:
