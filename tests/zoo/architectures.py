@@ -234,13 +234,15 @@ def seq2seq(vocabulary=20, length=32, units=16):
     )
     tokens = padded_tokens(vocabulary, length + 1)
     x = [padded_tokens(vocabulary, length + 8), tokens[:, :-1]]
-    return Task(model, x, tokens[:, 1:], logit_loss(), ["accuracy"], learning_rate=0.5)
+    # Its first logits are nearly equal, so in bfloat16 an accuracy would turn on their rounding.
+    metric = keras.metrics.SparseCategoricalCrossentropy(from_logits=True)
+    return Task(model, x, tokens[:, 1:], logit_loss(), [metric], learning_rate=0.5)
 
 
 def video_lstm():
-    clip = keras.Input((6, 16, 16, 1))
+    clip = keras.Input((5, 16, 16, 1))
     frames = layers.TimeDistributed(_image_encoder(8))(clip)
-    return classifier(clip, layers.LSTM(8)(frames), floats(6, 16, 16, 1))
+    return classifier(clip, layers.LSTM(8)(frames), floats(5, 16, 16, 1))
 
 
 def conv_lstm(size=8, filters=4):

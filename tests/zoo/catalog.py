@@ -48,8 +48,8 @@ _ROWS = [
     (applications.vgg16, _CLONES | Saving.CHUNKS, "mixed"),
     (applications.vgg19, _CLONES, ""),
     (applications.xception, _CLONES, ""),
-    (architectures.convnet, _CLONES, "no_onednn xla mixed"),
-    (architectures.unet, _CLONES, "mixed_xla budget"),
+    (architectures.convnet, _CLONES, "xla mixed"),
+    (architectures.unet, _CLONES, "mixed_xla"),
     (architectures.vit, _CLONES, "no_onednn xla"),
     (architectures.tied_decoder, _CLONES, "mixed mixed_xla"),
     (architectures.lora, _CLONES, "mixed"),
@@ -70,6 +70,11 @@ _ROWS = [
 ]
 MODELS = {make.__name__: (make, saving) for make, saving, _ in _ROWS}
 CASES = [(make.__name__, name) for make, _, others in _ROWS for name in ["onednn", *others.split()]]
+
+# Without oneDNN, a kernel's scratch outweighs a few layers. A share of a batch is 4 MiB at least.
+MODELS["deep_convnet"] = functools.partial(architectures.convnet, depth=12), _CLONES
+MODELS["large_unet"] = functools.partial(architectures.unet, size=96), _CLONES
+CASES += [("deep_convnet", "no_onednn"), ("large_unet", "budget")]
 
 for seed, setting in enumerate(["onednn"] * 16 + ["no_onednn"] * 2 + ["xla"] * 2):
     MODELS[f"random_{seed:02}"] = functools.partial(random_task, seed), _CLONES
