@@ -65,7 +65,6 @@ class _TileSearch:
         self._goal, self._plain, self._best = goal, plain, plain
         self._tiler = Tiler(goal.analysis, goal.captured, goal.options.budget is not None)
         self._best_in_strips: Candidate | None = None
-        self._may_skip = True
 
     def run(self) -> Candidate:
         reasons, tried = [], set()
@@ -134,8 +133,8 @@ class _TileSearch:
         """To skip masked keys, a chunk copies the others."""
         tiling = self._best.tiling
         if tiling and tiling.has_bands and self._goal.is_missed(self._best):
-            self._may_skip = False
-            self._try(self._tiling(tiling.finder, tiling.tiles, tiling.keeping))
+            unskipped = self._tiling(tiling.finder, tiling.tiles, tiling.keeping, may_skip=False)
+            self._try(unskipped, may_skip=False)
 
     def _tiling(
         self,
@@ -143,11 +142,14 @@ class _TileSearch:
         regions: Collection[ChunkedRegion],
         keeping: Keeping,
         crossing: Crossing | None = None,
+        may_skip: bool = True,
     ) -> Tiling:
         offers_whole = self._goal.may_leave_regions_whole
-        return self._tiler.tiling(finder, regions, keeping, crossing, offers_whole, self._may_skip)
+        return self._tiler.tiling(finder, regions, keeping, crossing, offers_whole, may_skip)
 
-    def _try(self, tiling: Tiling, crossing: Crossing | None = None) -> str | None:
+    def _try(
+        self, tiling: Tiling, crossing: Crossing | None = None, may_skip: bool = True
+    ) -> str | None:
         """Returns why it is passed over, if it is."""
         goal, tiler = self._goal, self._tiler
         if objection := tiler.objection(tiling, self._best.peak, goal.needs_less(self._best)):
@@ -158,7 +160,7 @@ class _TileSearch:
         chunked = [r for r, (*_, own) in tiles if chosen.get(own, own.default).setting is not None]
         if len(chunked) < len(tiles):  # The others are faster whole, and there is room for that.
             tiling = tiler.tiling(
-                tiling.finder, chunked, tiling.keeping, crossing, may_skip=self._may_skip
+                tiling.finder, chunked, tiling.keeping, crossing, may_skip=may_skip
             )
             found = goal.plan(tiling, self._plain) if tiling.sweeps else self._plain
         has_strips = any(region.has_strips for region in chunked)

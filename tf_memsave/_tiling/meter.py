@@ -120,18 +120,15 @@ class _Reading:
         fixed += max(self._fixed_bytes(op, region.splits[op]) for op in runs)
         states = sum(kernels[op].checkpoint for s in sweeps for op in s.first_runs)
         fixed += self.swaps * costs.COPIES_IN_FLIGHT * states
-        wholes = [self._nodes_of(own, lambda *_: 1) for own in sweeps]
-        in_turn = max(memory.simulate(own, ()).peak for own in wholes)
-        whole, margin_cost = float(max(in_turn, *map(self._peak_side_by_side, wholes))), 0.0
+        in_turn, peak = self._peaks(lambda *_: 1)
+        whole, margin_cost = float(peak), 0.0
         in_turn_share = in_turn / whole if whole else 1
         fixed += max(self._band_copies(own, in_chunks=False) for own in sweeps)
         whole += max(self._band_copies(own, in_chunks=True) for own in sweeps)
         if region.has_windows:
             overhead = costs.STRIP_OVERHEAD if region.has_strips else 1
-            margins = [self._nodes_of(own, self._beyond) for own in sweeps]
-            fixed += overhead * max(
-                max(memory.simulate(own, ()).peak, self._peak_side_by_side(own)) for own in margins
-            )
+            _, of_margins = self._peaks(self._beyond)
+            fixed += overhead * of_margins
             whole, margin_cost = overhead * whole, sum(map(self._margin_cost, sweeps))
         once, in_all = (sum(nodes[op].cost for op in own) for own in (nodes, runs))
         work = sum(max(nodes[op].cost - device.launch_seconds, 0) for op in runs)
@@ -252,8 +249,13 @@ class _Reading:
             copies.append(min(self.nodes[op].scratch, sum(map(self.shapes.size, whole))))
         return sum(sorted(copies)[-2:])
 
-    def _peak_side_by_side(self, nodes: list[Node]) -> int:
-        return 0 if self.meter.is_compiled else memory.peak_side_by_side(nodes)
+    def _peaks(self, along: Callable[[tf.Operation, Margin], float]) -> tuple[int, int]:
+        """The most that a sweep takes op after op, and as its ops may really run."""
+        runs = [self._nodes_of(sweep, along) for sweep in self.meter.sweeps]
+        in_turn = max(memory.simulate(nodes, ()).peak for nodes in runs)
+        if self.meter.is_compiled:
+            return in_turn, in_turn
+        return in_turn, max(in_turn, *map(memory.peak_side_by_side, runs))
 
     def _nodes_of(
         self, sweep: ChunkSweep, along: Callable[[tf.Operation, Margin], float]
